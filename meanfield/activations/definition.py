@@ -1,0 +1,21 @@
+"""An activation as a function, in each form that the package can use."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from meanfield.checks import Floats
+
+Elementwise = Callable[[Floats], Floats]
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    label: str  # for figures
+    value: Elementwise  # float64 NumPy in and out, of any shape
+    slope: Elementwise | None  # None: taken from differences of `value`
+    jax: Callable[[Any], Any] | None  # traceable, in its argument's dtype
+    sympy: Callable[[Any], Any] | None  # from a SymPy symbol to the expression
+    kinks: tuple[float, ...] = ()  # those known in advance; the survey finds the rest
+    tolerance: float = 1e-12  # the relative accuracy promised for its integrals

@@ -1,0 +1,73 @@
+"""The same elementary functions in NumPy, JAX and SymPy, so that an activation is written once."""
+
+import math
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+from scipy import special
+
+Operations = SimpleNamespace
+
+NUMPY = Operations(
+    xp=np,
+    tanh=np.tanh,
+    sin=np.sin,
+    expm1=np.expm1,
+    erf=special.erf,
+    erfc=special.erfc,
+    sigmoid=special.expit,
+    normal_cdf=special.ndtr,
+    softplus=lambda x: np.logaddexp(x, 0),
+    where=np.where,
+    clip=np.clip,
+    sqrt=math.sqrt,
+    pi=math.pi,
+    number=float,
+)
+
+
+@cache
+def jax_operations() -> Operations:
+    import jax
+    import jax.numpy as jnp
+    from jax.scipy.special import erf, erfc
+
+    return Operations(
+        xp=jnp,
+        tanh=jnp.tanh,
+        sin=jnp.sin,
+        expm1=jnp.expm1,
+        erf=erf,
+        erfc=erfc,
+        sigmoid=jax.nn.sigmoid,
+        normal_cdf=lambda x: erfc(-x * math.sqrt(0.5)) / 2,
+        softplus=jax.nn.softplus,
+        where=jnp.where,
+        # jnp.clip has slope 1/2 at its corners, which would leak gradient through a dead unit.
+        clip=lambda x, low, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),
+        sqrt=math.sqrt,
+        pi=math.pi,
+        number=float,
+    )
+
+
+@cache
+def sympy_operations() -> Operations:
+    import sympy
+
+    return Operations(
+        tanh=sympy.tanh,
+        sin=sympy.sin,
+        expm1=lambda x: sympy.exp(x) - 1,
+        erf=sympy.erf,
+        erfc=sympy.erfc,
+        sigmoid=lambda x: 1 / (1 + sympy.exp(-x)),
+        normal_cdf=lambda x: (1 + sympy.erf(x / sympy.sqrt(2))) / 2,
+        softplus=lambda x: sympy.log(1 + sympy.exp(x)),
+        where=lambda test, yes, no: sympy.Piecewise((yes, test), (no, True)),
+        clip=lambda x, low, high: sympy.Piecewise((low, x <= low), (high, x >= high), (x, True)),
+        sqrt=sympy.sqrt,
+        pi=sympy.pi,
+        number=lambda value: sympy.Rational(repr(value)),
+    )

@@ -1,0 +1,125 @@
+"""Builders for the usual residual stacks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations import activation
+from meanfield.errors import InputError
+from meanfield.layers import Attention, Block, Dense, Dropout, LayerNorm, Residual, RMSNorm
+from meanfield.network import Network
+
+Scale = float | Sequence[float] | Callable[[int], float]
+
+NORMS: dict[str, Block] = {
+    "layer": (LayerNorm(),),
+    "rms": (RMSNorm(),),
+    "none": (),
+    "layernorm": (LayerNorm(),),
+    "rmsnorm": (RMSNorm(),),
+}
+
+
+def resnet(
+    act: Any,
+    *,
+    depth: int,
+    width: int,
+    weight_var: float,
+    bias_var: float = 0,
+    out_weight_var: float | None = 1,
+    scale: Scale = 1,
+    norm: str | None = "layer",
+    norm_position: str = "pre",
+    weights: str = "gaussian",
+    dropout: float = 0,
+) -> Network:
+    """A stack of `x + scale * F(x)`, where F is a dense layer, the activation and a second dense layer.
+
+    Args:
+        weight_var, out_weight_var: of the first and second dense layer. With `out_weight_var=None`
+            the branch ends in the activation.
+        bias_var: of both dense layers.
+        scale: one number, one for each block, or a function of the block's number, counted from 1.
+        norm: "layer", "rms" or None.
+        norm_position: "pre" normalises the branch's input, and "post" the sum.
+        dropout: the rate of a dropout layer at the end of the branch.
+    """
+    branch = _feed_forward(act, width, width, weight_var, bias_var, out_weight_var, weights)
+    return Network(_residual_blocks([branch], depth, scale, norm, norm_position, dropout), width=width)
+
+
+def transformer(
+    act: Any,
+    *,
+    depth: int,
+    width: int,
+    heads: int,
+    tokens: int,
+    mlp_ratio: float = 4,
+    weight_var: float = 2,
+    bias_var: float = 0,
+    out_weight_var: float | None = 1,
+    scale: Scale = 1,
+    norm: str | None = "layer",
+    norm_position: str = "pre",
+    weights: str = "gaussian",
+    dropout: float = 0,
+    causal: bool = False,
+    qk_var: float = 1,
+    vo_var: float = 1,
+) -> Network:
+    """A stack whose blocks are a residual attention layer and then a residual two-layer MLP.
+
+    The MLP's hidden width is `mlp_ratio * width`, rounded. The other arguments are those of `resnet`
+    and `Attention`; `weights` applies to the MLP.
+    """
+    width = checks.count("width", width, limit=checks.MAX_WIDTH)
+    hidden = round(checks.real("mlp_ratio", mlp_ratio) * width)
+    hidden = checks.count("mlp_ratio times width", hidden, limit=checks.MAX_WIDTH)
+    branches = [
+        (Attention(heads, causal=causal, qk_var=qk_var, vo_var=vo_var),),
+        _feed_forward(act, hidden, width, weight_var, bias_var, out_weight_var, weights),
+    ]
+    blocks = _residual_blocks(branches, depth, scale, norm, norm_position, dropout)
+    return Network(blocks, width=width, tokens=tokens)
+
+
+def _feed_forward(
+    act: Any,
+    hidden: int,
+    width: int,
+    weight_var: float,
+    bias_var: float,
+    out_weight_var: float | None,
+    weights: str,
+) -> Block:
+    weight_var = checks.variance("weight_var", weight_var)
+    first = Dense(weight_var=weight_var, bias_var=bias_var, width=hidden, weights=weights)
+    if out_weight_var is None:
+        return (first, activation(act))
+    out_weight_var = checks.variance("out_weight_var", out_weight_var)
+    second = Dense(weight_var=out_weight_var, bias_var=bias_var, width=width, weights=weights)
+    return (first, activation(act), second)
+
+
+def _residual_blocks(
+    branches: list[Block], depth: int, scale: Scale, norm: str | None, norm_position: str, dropout: float
+) -> list[Block]:
+    depth = checks.count("depth", depth, limit=checks.MAX_DEPTH, least=0)
+    normalise = NORMS[checks.choice("norm", "none" if norm is None else norm, NORMS)]
+    is_pre = checks.choice("norm_position", norm_position, ("pre", "post")) == "pre"
+    before, after = (normalise, ()) if is_pre else ((), normalise)
+    drop = (Dropout(dropout),) if checks.single("dropout", checks.rates("dropout", dropout)) else ()
+    scales = checks.reals("scale", [scale(n + 1) for n in range(depth)] if callable(scale) else scale)
+    if scales.shape not in ((), (depth,)):
+        raise InputError(f"scale must be one number or {depth}, one a block; got shape {scales.shape}.")
+    blocks = {
+        value: tuple(
+            layer for branch in branches for layer in (Residual(*before, *branch, *drop, scale=value), *after)
+        )
+        for value in np.unique(scales)
+    }
+    return [blocks[value] for value in np.broadcast_to(scales, depth)]

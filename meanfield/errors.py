@@ -1,0 +1,53 @@
+"""The package's errors and warnings, and the rule for questions that have no answer."""
+
+import inspect
+import warnings
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+class InputError(ValueError):
+    """An argument is invalid. The message names it and gives the remedy."""
+
+
+class NoAnswerError(ValueError):
+    """A valid question has no answer, or none that can be computed reliably."""
+
+
+class MeanfieldWarning(UserWarning):
+    """The base of every warning issued here."""
+
+
+class AccuracyWarning(MeanfieldWarning):
+    """A value is returned, but it misses its usual tolerance."""
+
+
+class NoAnswerWarning(MeanfieldWarning):
+    """Some elements of a result are NaN because they have no answer."""
+
+
+class UnstableWarning(MeanfieldWarning):
+    """The point asked for exists, but a deep network moves away from it."""
+
+
+class LostDrawsWarning(MeanfieldWarning):
+    """Some sampled networks died or overflowed."""
+
+
+def warn(message: str, category: type[MeanfieldWarning]) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("meanfield."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def report_unanswered(missing: ArrayLike, reason: str) -> None:
+    """Raise for a single question with no answer; in an array, warn once with the count."""
+    missing = np.asarray(missing)
+    if not missing.any():
+        return
+    if missing.ndim == 0:
+        raise NoAnswerError(reason)
+    warn(f"{missing.sum()} of {missing.size} elements have no answer and are NaN: {reason}", NoAnswerWarning)

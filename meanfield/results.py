@@ -1,0 +1,79 @@
+"""What every result shares: readable printing and conversion to plain data."""
+
+import dataclasses
+import html
+import math
+from typing import Any
+
+import numpy as np
+
+
+def unwrap(array: Any) -> Any:
+    """A Python scalar for a zero-dimensional array, and any other array as it is."""
+    array = np.asarray(array)
+    return array.item() if array.ndim == 0 else array
+
+
+def plain(value: Any) -> Any:
+    """Data that strict JSON can hold: NaN becomes None, and infinities "inf" and "-inf"."""
+    if isinstance(value, Result):
+        value = value._public_fields()
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: plain(entry) for name, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(entry) for entry in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_describe, value))})"
+    if isinstance(value, Result):
+        return f"{type(value).__name__}({', '.join(value._public_fields())})"
+    if not isinstance(value, np.ndarray):
+        return str(value)
+    if value.ndim == 1:
+        ends = value.tolist() if value.size <= 6 else [*value[:3].tolist(), "...", *value[-2:].tolist()]
+        text = ", ".join(f"{entry:.6g}" if isinstance(entry, float) else str(entry) for entry in ends)
+        return f"[{text}]" + (f" ({value.size} values)" if value.size > 6 else "")
+    shape = " x ".join(map(str, value.shape))
+    if value.dtype.kind != "f":
+        kinds, counts = np.unique(value, return_counts=True)
+        return f"{shape} array: " + ", ".join(f"{n} {kind}" for kind, n in zip(kinds, counts, strict=True))
+    if np.isnan(value).all():
+        return f"{shape} array of NaN"
+    gaps = f", {np.isnan(value).sum()} NaN" if np.isnan(value).any() else ""
+    return f"{shape} array from {np.nanmin(value):.6g} to {np.nanmax(value):.6g}{gaps}"
+
+
+class Result:
+    """Base of the result classes, each a `@dataclass(frozen=True, repr=False, eq=False)`."""
+
+    def _public_fields(self) -> dict[str, Any]:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return {field.name: getattr(self, field.name) for field in fields if not field.name.startswith("_")}
+
+    def _rows(self) -> dict[str, str]:
+        return {name: _describe(value) for name, value in self._public_fields().items() if value is not None}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as strict JSON data: NaN becomes None, and infinities "inf" and "-inf"."""
+        return plain(self)
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        width = max(map(len, rows))
+        return "\n".join([type(self).__name__, *(f"  {name:{width}}  {text}" for name, text in rows.items())])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f'<tr><th>{name}</th><td style="text-align:left">{html.escape(text)}</td></tr>'
+            for name, text in self._rows().items()
+        )
+        return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
