@@ -1,0 +1,122 @@
+"""Activations given as a formula in x, or as a SymPy expression."""
+
+import math
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import sympy
+
+from meanfield.activations.conversion import check_size, from_sympy, to_sympy
+from meanfield.activations.definition import Definition
+from meanfield.activations.operations import NUMPY, Operations, jax_operations
+from meanfield.activations.parsing import another_variable, parse
+from meanfield.activations.primitives import Tree
+from meanfield.activations.rewriting import stabilise
+from meanfield.activations.trees import Program, X, compile_tree, differentiate, is_constant, kinks, nodes
+from meanfield.checks import Floats
+from meanfield.errors import InputError
+
+TOLERANCE = 1e-10
+
+# Off round numbers, so that none falls on a removable singularity. Those near 1 come first, for messages.
+_MAGNITUDES = np.concatenate(
+    [np.arange(1, 20, 0.05), np.geomspace(1, 1e-12, 200), np.geomspace(20, 1e17, 200)]
+)
+_PROBES = np.outer(_MAGNITUDES * (1 + math.pi * 1e-5), [-1, 1]).ravel()
+
+
+def define_formula(source: str | sympy.Expr) -> Definition:
+    """The activation that a formula describes. Equal sources give the same object."""
+    if isinstance(source, str):
+        return _from_text(source.strip())
+    if not isinstance(source, sympy.Expr):
+        raise InputError(
+            f"An activation must be an expression in x, such as sympy.tanh(x); got a {type(source).__name__}."
+        )
+    check_size(source)
+    return _from_expression(source)
+
+
+@lru_cache(maxsize=256)
+def _from_text(text: str) -> Definition:
+    return _define(parse(text), " ".join(text.split()))
+
+
+@lru_cache(maxsize=256)
+def _from_expression(expression: sympy.Expr) -> Definition:
+    if others := sorted({str(symbol) for symbol in expression.free_symbols} - {"x", "X"}):
+        raise another_variable(others[0])
+    if len(expression.free_symbols) > 1:
+        raise InputError("The formula has two different symbols called x. Build it from one.")
+    return _define(from_sympy(expression, dict.fromkeys(expression.free_symbols, X)), str(expression))
+
+
+def _define(tree: Tree, name: str) -> Definition:
+    if is_constant(tree):
+        raise InputError(
+            "The formula does not depend on x. Write a function of x, such as 'x / (1 + abs(x))'."
+        )
+    stable = stabilise(tree)
+    value = _continued_at_zero(compile_tree(stable))
+    slope = _continued_at_zero(compile_tree(stabilise(differentiate(stable)), is_slope=True))
+    _check_real(stable, value)
+    traceable = cache(lambda: _traceable(value, slope))
+    return Definition(
+        name=name,
+        label=name,
+        value=partial(_in_numpy, value),
+        slope=partial(_in_numpy, slope),
+        jax=lambda x: traceable()(x),
+        sympy=partial(to_sympy, tree),
+        kinks=kinks(tree),
+        tolerance=TOLERANCE,
+    )
+
+
+def _in_numpy(program: Program, x: Floats) -> Floats:
+    x = np.asarray(x, dtype=np.float64)
+    with np.errstate(all="ignore"):
+        result = program(NUMPY, x)
+    is_fresh = isinstance(result, np.ndarray) and result is not x and result.shape == x.shape
+    return result if is_fresh else np.full(x.shape, result)
+
+
+def _continued_at_zero(program: Program) -> Program:
+    """Fill a hole at 0, as in sin(x) / x, with the value just beside it."""
+    if not np.isnan(_in_numpy(program, np.zeros(()))):
+        return program
+
+    def continued(m: Operations, x: Any) -> Any:
+        return program(m, m.where(x == 0, float(m.xp.finfo(x.dtype).tiny) ** 0.25, x))
+
+    return continued
+
+
+def _check_real(tree: Tree, value: Program) -> None:
+    """Refuse NaN that comes from leaving a function's domain. Overflow is for the integrals to judge."""
+    suspects = _PROBES[np.isnan(_in_numpy(value, _PROBES))]
+    if not suspects.size:
+        return
+    parts = [_in_numpy(compile_tree(node), suspects) for node in nodes(tree) if node.is_Function]
+    has_overflowed = np.isinf([suspects, *parts]).any(axis=0)
+    if not has_overflowed.all():
+        raise InputError(
+            f"The formula has no real value at x = {suspects[~has_overflowed][0]:.3g}. Define it for every "
+            "x, with abs, max or where: for example sign(x) * sqrt(abs(x))."
+        )
+
+
+def _traceable(value: Program, slope: Program) -> Callable[[Any], Any]:
+    import jax
+
+    m = jax_operations()
+
+    def run(program: Program, x: Any) -> Any:
+        return m.xp.broadcast_to(m.xp.asarray(program(m, x), dtype=x.dtype), x.shape)
+
+    # Automatic differentiation would multiply 0 by the infinite slope of a branch that is not taken.
+    phi = jax.custom_jvp(lambda x: run(value, x))
+    phi.defjvps(lambda tangent, _, x: run(slope, x) * tangent)
+    return lambda x: phi(m.xp.asarray(x, dtype=m.xp.result_type(x, 1.0)))
