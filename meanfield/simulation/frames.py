@@ -1,0 +1,57 @@
+"""Linear algebra on a few long vectors, held as rows."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+FEW = 2  # up to this many vectors, written-out sums beat the library's matrix routines
+
+
+def product(left: Array, right: Array) -> Array:
+    # Accelerators round the factors to 10 bits or fewer by default, which would swamp a small 1 - c.
+    return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
+
+
+def squared_norms(vectors: Array) -> Array:
+    return jnp.einsum("...n,...n->...", vectors, vectors, precision=lax.Precision.HIGHEST)[..., None]
+
+
+def coordinates(vectors: Array, frame: Array) -> Array:
+    """Each vector's inner product with each row of the frame."""
+    return product(vectors, frame.T)
+
+
+def combine(weights: Array, frame: Array) -> Array:
+    """For each row of weights, that weighted sum of the frame's rows."""
+    return product(weights, frame)
+
+
+def orthonormalise(vectors: Array, against: Array | None = None) -> Array:
+    """Orthonormal rows that span the vectors, once the frame `against` is projected out of them.
+
+    Gaussian vectors give a uniformly random frame. A vector that adds no direction gives a zero row,
+    an arbitrary new direction, or no row at all where the space is full.
+    """
+    against = vectors[:0] if against is None else against
+    if len(vectors) <= FEW:
+        return _gram_schmidt(vectors, against)
+    frame, triangle = jnp.linalg.qr(jnp.concatenate([against, vectors]).T)
+    # Householder's signs depend on the data, which would make a random frame lopsided.
+    return (frame * jnp.where(jnp.diagonal(triangle) < 0, -1, 1)).T[len(against) :]
+
+
+def _gram_schmidt(vectors: Array, against: Array) -> Array:
+    info = np.finfo(vectors.dtype)
+    frame = against
+    for index in range(len(vectors)):
+        vector, noise = vectors[index : index + 1], info.tiny / info.eps**2
+        if len(frame):
+            # One projection leaves rounding error along the frame, and the second removes it. If that
+            # error was most of what remained, the vector lay in the frame's span.
+            for _ in range(2):
+                overlap = coordinates(vector, frame)
+                vector = vector - combine(overlap, frame)
+            noise = noise + (overlap**2).sum()
+        size = squared_norms(vector)
+        frame = jnp.concatenate([frame, vector * jnp.where(size > noise, lax.rsqrt(size), 0)])
+    return frame[len(against) :]

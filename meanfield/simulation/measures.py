@@ -1,0 +1,52 @@
+"""What is read off each layer of one draw."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meanfield.simulation.frames import product, squared_norms
+from meanfield.simulation.scaled import Scaled, by_example
+
+
+class Reading(NamedTuple):
+    square: Scaled  # each example's mean square
+    one_minus_c: Array
+    one_minus_token_c: Array | None
+
+
+def mean_squares(x: Scaled, tokens: int) -> Scaled:
+    examples = by_example(x, tokens)
+    return Scaled(
+        squared_norms(examples.values)[:, 0] / examples.values.shape[1], 2 * examples.exponent[:, 0]
+    )
+
+
+def read(x: Scaled, tokens: int) -> Reading:
+    total, pairs = _pair_distances(by_example(x, tokens).values)
+    one_minus_c = jnp.minimum(total / pairs, 2)
+    if tokens == 1:
+        return Reading(mean_squares(x, tokens), one_minus_c, None)
+    totals, counts = jax.vmap(_pair_distances)(x.values.reshape(-1, tokens, x.values.shape[1]))
+    return Reading(mean_squares(x, tokens), one_minus_c, jnp.minimum(totals.sum() / counts.sum(), 2))
+
+
+def _pair_distances(vectors: Array) -> tuple[Array, Array]:
+    """The sum of 1 - c over the pairs of non-zero vectors, and the number of those pairs.
+
+    It comes from differences of unit vectors. Inner products would lose half of a small 1 - c's digits.
+    """
+    squares = squared_norms(vectors)
+    alive = squares > 0
+    count = alive.sum().astype(vectors.dtype)
+    pairs = count * (count - 1) / 2
+    directions = vectors * jnp.where(alive, lax.rsqrt(squares), 0)
+    if len(vectors) == 2:
+        return pairs * squared_norms(directions[0] - directions[1])[0] / 2, pairs
+    deviations = (directions - directions.sum(0) / jnp.maximum(count, 1)) * alive
+    return jnp.where(pairs > 0, count * squared_norms(deviations).sum() / 2, 0), pairs
+
+
+def covariance(x: Scaled) -> Scaled:
+    return Scaled(product(x.values, x.values.T) / x.values.shape[1], x.exponent + x.exponent.T)

@@ -1,0 +1,141 @@
+"""The compiled passes over a batch of draws: layer 0, forward, and backward.
+
+The forward pass keeps only each block's input. The backward pass draws each block again from the same
+random numbers, so at most one block's weights exist at a time.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meanfield.simulation.measures import Reading, covariance, mean_squares, read
+from meanfield.simulation.program import Pattern
+from meanfield.simulation.randomness import Randomness, draw_key
+from meanfield.simulation.scaled import Scaled, rescale
+from meanfield.simulation.step import Numbers, Step, apply_steps
+
+
+@partial(jax.jit, static_argnames=("tokens", "width"))
+def gaussian_layer(
+    seed: Array, draws: Array, std: Scaled, mixing: Array, *, tokens: int, width: int
+) -> tuple[Array, Scaled, Reading]:
+    """The draws' keys, their Gaussian layer 0, and its reading. `mixing` sets the two cosines."""
+    cosine, sine, token_spread, token_shared = mixing
+
+    def one(draw: Array) -> tuple[Array, Scaled, Reading]:
+        key = draw_key(seed, draw)
+        noise = Randomness(key, 0, mixing.dtype).normal(2, tokens, width)
+        if tokens > 1:
+            shared = noise.mean(1, keepdims=True)
+            noise = token_spread * (noise - shared) + token_shared * shared
+        values = std.values * jnp.concatenate([noise[0], cosine * noise[0] + sine * noise[1]])
+        x = rescale(values, std.exponent)
+        return key, x, read(x, tokens)
+
+    return jax.vmap(one)(draws)
+
+
+@partial(jax.jit, static_argnames=("steps", "tokens"))
+def read_in_layer(
+    seed: Array, draws: Array, data: Scaled, numbers: Scaled, *, steps: tuple[Step, ...], tokens: int
+) -> tuple[Array, Scaled, Reading]:
+    """The draws' keys, the data after each one's read-in layer, and its reading."""
+
+    def one(draw: Array) -> tuple[Array, Scaled, Reading]:
+        key = draw_key(seed, draw)
+        x, _ = apply_steps(steps, data, _each(numbers), Randomness(key, 0, data.values.dtype))
+        return key, x, read(x, tokens)
+
+    return jax.vmap(one)(draws)
+
+
+@partial(jax.jit, static_argnames=("pattern", "tokens", "keep_inputs"))
+def forward(
+    keys: Array, x: Scaled, numbers: Scaled, first: Array, *, pattern: Pattern, tokens: int, keep_inputs: bool
+) -> tuple[Scaled, Reading, list[Scaled]]:
+    """A segment's output, its readings as [blocks, draws, ...], and the inputs that `backward` needs."""
+
+    def cycle(x: Scaled, key: Array, numbers: Scaled, layer: Array) -> tuple[Scaled, Any]:
+        remaining, readings, inputs = _each(numbers), [], []
+        for offset, steps in enumerate(pattern):
+            inputs.append(x)
+            x, _ = apply_steps(steps, x, remaining, Randomness(key, layer + offset, x.values.dtype))
+            readings.append(read(x, tokens))
+        return x, (readings, inputs if keep_inputs else [])
+
+    def batch_cycle(x: Scaled, slices: tuple[Scaled, Array]) -> tuple[Scaled, Any]:
+        return jax.vmap(cycle, (0, 0, None, None))(x, keys, *slices)
+
+    x, (readings, inputs) = _repeat(batch_cycle, x, (numbers, _cycle_starts(first, numbers, pattern)))
+    return x, _interleave(readings), inputs
+
+
+@partial(jax.jit, static_argnames=("pattern", "tokens"))
+def backward(
+    keys: Array,
+    cotangent: Scaled,
+    inputs: list[Scaled],
+    numbers: Scaled,
+    first: Array,
+    *,
+    pattern: Pattern,
+    tokens: int,
+) -> tuple[Scaled, Scaled]:
+    """The cotangent at a segment's input, and the mean square of the one at each block's input."""
+
+    def cycle(
+        d: Scaled, key: Array, inputs: list[Scaled], numbers: Scaled, layer: Array
+    ) -> tuple[Scaled, Any]:
+        remaining, squares = _each(numbers), []
+        pullbacks = [
+            apply_steps(steps, x, remaining, Randomness(key, layer + offset, x.values.dtype))[1]
+            for offset, (steps, x) in enumerate(zip(pattern, inputs, strict=True))
+        ]
+        for pullback in reversed(pullbacks):
+            d = pullback(d)
+            squares.append(mean_squares(d, tokens))
+        return d, squares[::-1]
+
+    def batch_cycle(d: Scaled, slices: tuple[list[Scaled], Scaled, Array]) -> tuple[Scaled, Any]:
+        return jax.vmap(cycle, (0, 0, 0, None, None))(d, keys, *slices)
+
+    slices = (inputs, numbers, _cycle_starts(first, numbers, pattern))
+    cotangent, squares = _repeat(batch_cycle, cotangent, slices, reverse=True)
+    return cotangent, _interleave(squares)
+
+
+@partial(jax.jit, static_argnames="tokens")
+def last_layer(keys: Array, x: Scaled, beyond: Array, *, tokens: int) -> tuple[Scaled, Scaled, Scaled]:
+    """The output's covariance, Gaussian cotangents drawn as block `beyond`, and their mean squares."""
+
+    def one(key: Array, x: Scaled) -> tuple[Scaled, Scaled, Scaled]:
+        values = Randomness(key, beyond, x.values.dtype).normal(*x.values.shape)
+        cotangent = Scaled(values, jnp.zeros_like(x.exponent))
+        return covariance(x), cotangent, mean_squares(cotangent, tokens)
+
+    return jax.vmap(one)(keys, x)
+
+
+def _each(numbers: Scaled) -> Numbers:
+    return (Scaled(numbers.values[i], numbers.exponent[i]) for i in range(len(numbers.values)))
+
+
+def _cycle_starts(first: Array, numbers: Scaled, pattern: Pattern) -> Array:
+    return first + len(pattern) * jnp.arange(len(numbers.values), dtype=jnp.uint32)
+
+
+def _repeat(body: Callable[[Any, Any], Any], carry: Any, slices: Any, reverse: bool = False) -> Any:
+    """`lax.scan`, except that a body which runs only once may change the width."""
+    if len(jax.tree.leaves(slices)[0]) > 1:
+        return lax.scan(body, carry, slices, reverse=reverse)
+    carry, outputs = body(carry, jax.tree.map(lambda leaf: leaf[0], slices))
+    return carry, jax.tree.map(lambda leaf: leaf[None], outputs)
+
+
+def _interleave(trees: list[Any]) -> Any:
+    """From one [repeats, ...] tree for each block of a pattern, to one [blocks, ...] tree."""
+    return jax.tree.map(lambda *parts: jnp.stack(parts, 1).reshape(-1, *parts[0].shape[1:]), *trees)

@@ -1,0 +1,78 @@
+"""Normalisation, dropout and skips: the layers that both samplers treat alike."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from meanfield.simulation.frames import squared_norms
+from meanfield.simulation.randomness import Randomness
+from meanfield.simulation.scaled import Scaled, add, multiply, power_of_two, rescale, values_at
+from meanfield.simulation.step import Numbers, Pullback, Step, apply_steps
+
+
+@dataclass(frozen=True)
+class Centre:
+    """The first half of LayerNorm."""
+
+    def apply(self, x: Scaled, numbers: Numbers, random: Randomness) -> tuple[Scaled, Pullback]:
+        return _centre(x), _centre  # a projection is its own transpose
+
+
+def _centre(x: Scaled) -> Scaled:
+    # A constant vector must give exact zeros: normalising would blow its rounding error up to 1.
+    shifted = x.values - x.values[:, :1]
+    return rescale(shifted - shifted.mean(-1, keepdims=True), x.exponent)
+
+
+@dataclass(frozen=True)
+class Normalise:
+    """RMSNorm. Takes one number, the square root of `eps`. A zero vector stays zero."""
+
+    def apply(self, x: Scaled, numbers: Numbers, random: Randomness) -> tuple[Scaled, Pullback]:
+        root_eps = next(numbers)
+        exponent = jnp.maximum(x.exponent, root_eps.exponent)
+        share, eps = power_of_two(2 * (x.exponent - exponent)), values_at(root_eps, exponent) ** 2
+
+        def normalise(values: Array) -> Array:
+            square = share * squared_norms(values) / values.shape[1] + eps
+            return values * jnp.where(square > 0, lax.rsqrt(jnp.where(square > 0, square, 1)), 0)
+
+        normalised, transpose = jax.vjp(normalise, x.values)
+
+        def pullback(cotangent: Scaled) -> Scaled:
+            return rescale(transpose(cotangent.values)[0], cotangent.exponent - exponent)
+
+        return rescale(normalised, x.exponent - exponent), pullback
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Takes one number, the fraction of units kept."""
+
+    def apply(self, x: Scaled, numbers: Numbers, random: Randomness) -> tuple[Scaled, Pullback]:
+        number = next(numbers)
+        kept = number.values * power_of_two(number.exponent)
+        mask = abs(random.uniform(*x.values.shape)) < kept
+
+        def drop(vectors: Scaled) -> Scaled:
+            return rescale(vectors.values * mask / kept, vectors.exponent)
+
+        return drop(x), drop
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Takes the branch's scale, and then the branch's own numbers."""
+
+    branch: tuple[Step, ...]
+
+    def apply(self, x: Scaled, numbers: Numbers, random: Randomness) -> tuple[Scaled, Pullback]:
+        scale = next(numbers)
+        output, through_branch = apply_steps(self.branch, x, numbers, random)
+
+        def pullback(cotangent: Scaled) -> Scaled:
+            return add(cotangent, multiply(through_branch(cotangent), scale))
+
+        return add(x, multiply(output, scale)), pullback

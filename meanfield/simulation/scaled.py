@@ -1,0 +1,80 @@
+"""Vectors with a separate binary exponent, so that no depth overflows or underflows them.
+
+Scaling by a power of two is exact, so the digits are those that plain arithmetic would give.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+ZERO = -1e30  # the exponent of a zero vector: anything added to it outweighs it
+LIMIT = 2.0**24  # float32 stops counting whole numbers here
+
+
+class Scaled(NamedTuple):
+    """`values * 2**exponent`. An exponent is a whole number, or NaN once its vector has overflowed."""
+
+    values: Array  # [vectors, units], of order one; or a single number
+    exponent: Array  # [vectors, 1]; or a single number
+
+
+def split(values: Any, dtype: Any) -> Scaled:
+    """Host data in float64, as a `Scaled` with one exponent for each vector along the last axis."""
+    values = np.asarray(values, np.float64)
+    largest = np.maximum(values.max(-1, keepdims=True), -values.min(-1, keepdims=True))
+    exponent = np.frexp(largest)[1]
+    parts: Any = np.ldexp(values, -exponent).astype(dtype), np.where(largest, exponent, ZERO).astype(dtype)
+    return Scaled(*parts)
+
+
+def _layout(dtype: Any) -> tuple[Any, int, int]:
+    """The integer type of a float's width, its mantissa's bits and its exponent's bias."""
+    info = np.finfo(dtype)
+    return np.dtype(f"int{info.bits}"), info.nmant, info.maxexp - 1
+
+
+def power_of_two(exponent: Array) -> Array:
+    """Exact, unlike `exp2`. Zero below the dtype's range, and its largest power of two above."""
+    integer, mantissa_bits, bias = _layout(exponent.dtype)
+    biased = jnp.clip(exponent, -bias, bias).astype(integer) + bias
+    return lax.bitcast_convert_type(biased << mantissa_bits, exponent.dtype)
+
+
+def rescale(values: Array, exponent: Array) -> Scaled:
+    """The same vectors, with their mean absolute value brought to between 1 and 2."""
+    integer, mantissa_bits, bias = _layout(values.dtype)
+    size = abs(values).mean(-1, keepdims=True)
+    shift = (lax.bitcast_convert_type(size, integer) >> mantissa_bits) - bias
+    shift = jnp.minimum(shift, bias - 1).astype(values.dtype)
+    moved = exponent + shift
+    moved = jnp.where(jnp.isfinite(size) & (abs(moved) < LIMIT), moved, jnp.nan)
+    return Scaled(values * power_of_two(-shift), jnp.where((size == 0) & ~jnp.isnan(exponent), ZERO, moved))
+
+
+def values_at(x: Scaled, exponent: Array) -> Array:
+    """The values of `x` restated for an exponent at least as large as its own."""
+    return x.values * power_of_two(x.exponent - exponent)
+
+
+def multiply(x: Scaled, factor: Scaled) -> Scaled:
+    return Scaled(x.values * factor.values, x.exponent + factor.exponent)
+
+
+def add(x: Scaled, y: Scaled) -> Scaled:
+    exponent = jnp.maximum(x.exponent, y.exponent)
+    return rescale(values_at(x, exponent) + values_at(y, exponent), exponent)
+
+
+def by_example(x: Scaled, tokens: int) -> Scaled:
+    """Each example's tokens laid end to end, under one exponent."""
+    if tokens == 1:
+        return x
+    exponent = x.exponent.reshape(-1, tokens).max(-1, keepdims=True)
+    return Scaled(values_at(x, exponent.repeat(tokens, 0)).reshape(len(exponent), -1), exponent)
+
+
+def by_token(x: Scaled, tokens: int) -> Scaled:
+    """The inverse of `by_example`."""
+    return rescale(x.values.reshape(len(x.values) * tokens, -1), x.exponent.repeat(tokens, 0))
