@@ -21,7 +21,7 @@ MAX_DRAW_BYTES = 2**33
 MAX_RESULT_BYTES = 2**32
 CPU_BUDGET_BYTES = 2**29
 ACCELERATOR_BUDGET_BYTES = 2**32
-CPU_BATCH_BYTES = 2**21  # a CPU is fastest while a block's arrays stay in its cache
+CPU_BATCH_BYTES = 2**22  # a CPU is fastest while a block's arrays stay in its cache
 
 # Generous counts of the temporaries that the compiler keeps of each kind of array.
 _VECTOR_COPIES = 6
@@ -37,7 +37,8 @@ class Schedule(NamedTuple):
 def check_result_size(size: int, remedy: str) -> None:
     if size > MAX_RESULT_BYTES:
         raise InputError(
-            f"The results would take {size / 2**30:,.1f} GiB; the limit is {MAX_RESULT_BYTES // 2**30}. {remedy}"
+            f"The results would take {size / 2**30:,.1f} GiB; "
+            f"the limit is {MAX_RESULT_BYTES // 2**30}. {remedy}"
         )
 
 

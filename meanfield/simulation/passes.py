@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from meanfield.simulation.frames import combine
 from meanfield.simulation.measures import Reading, covariance, mean_squares, read
 from meanfield.simulation.program import Pattern
 from meanfield.simulation.randomness import Randomness, draw_key
@@ -32,8 +33,8 @@ def gaussian_layer(
         if tokens > 1:
             shared = noise.mean(1, keepdims=True)
             noise = token_spread * (noise - shared) + token_shared * shared
-        values = std.values * jnp.concatenate([noise[0], cosine * noise[0] + sine * noise[1]])
-        x = rescale(values, std.exponent)
+        values = combine(std.values * jnp.array([[1, 0], [cosine, sine]]), noise.reshape(2, -1))
+        x = rescale(values.reshape(-1, width), std.exponent)
         return key, x, read(x, tokens)
 
     return jax.vmap(one)(draws)

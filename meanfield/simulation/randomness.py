@@ -1,6 +1,7 @@
 """Random numbers that depend only on the seed, the draw, the block and their place within it."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -49,12 +50,22 @@ class Randomness:
         """Uniform on the open interval from -1 to 1. In float64, float32's numbers with more digits."""
         key = (self._key[0], self._key[1] ^ np.uint32(self._arrays_drawn))
         self._arrays_drawn += 1
-        places = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-        high, low = threefry(key, (places, self._block))
-        if self._dtype == np.float32:
-            return ((high >> 8).astype(jnp.int32) * 2 + (1 - 2**24)).astype(self._dtype) * 2.0**-24
-        steps = (high.astype(jnp.int64) << 21) + (low >> 11).astype(jnp.int64)
-        return (steps * 2 + (1 - 2**53)).astype(self._dtype) * 2.0**-53
+        draw = partial(_uniform, key, self._block, shape, self._dtype)
+
+        def draw_apart() -> Array:
+            # Fused with what follows, the cipher is one chain too long for a CPU to overlap, and a
+            # normal takes half as long again. XLA cannot fuse across a branch; this one is always taken.
+            return lax.cond(self._block < np.uint32(2**31), draw, partial(jnp.zeros, shape, self._dtype))
+
+        return lax.platform_dependent(cpu=draw_apart, default=draw)
 
     def normal(self, *shape: int) -> Array:
         return math.sqrt(2) * lax.erf_inv(self.uniform(*shape))
+
+
+def _uniform(key: tuple[Array, Array], block: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    high, low = threefry(key, (lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), block))
+    if dtype == np.float32:
+        return ((high >> 8).astype(jnp.int32) * 2 + (1 - 2**24)).astype(dtype) * 2.0**-24
+    steps = (high.astype(jnp.int64) << 21) + (low >> 11).astype(jnp.int64)
+    return (steps * 2 + (1 - 2**53)).astype(dtype) * 2.0**-53
