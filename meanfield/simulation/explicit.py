@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from meanfield.simulation.frames import product
+from meanfield.simulation.frames import orthonormal_columns, product
 from meanfield.simulation.randomness import Randomness
 from meanfield.simulation.scaled import Scaled, add, by_example, by_token, multiply, power_of_two, rescale
 from meanfield.simulation.step import Numbers, Pullback
@@ -19,8 +19,7 @@ _TRUNCATED_STD = math.sqrt(1 - 4 * math.exp(-2) / (math.sqrt(2 * math.pi) * _MAS
 
 def _orthogonal(random: Randomness, rows: int, columns: int) -> Array:
     side = max(rows, columns)
-    frame, triangle = jnp.linalg.qr(random.normal(side, min(rows, columns)))
-    frame = frame * jnp.where(jnp.diagonal(triangle) < 0, -1, 1) * math.sqrt(side)
+    frame = math.sqrt(side) * orthonormal_columns(random.normal(side, min(rows, columns)))
     return frame if rows >= columns else frame.T
 
 

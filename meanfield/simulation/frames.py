@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 
 FEW = 2  # up to this many vectors, written-out sums beat the library's matrix routines
 
@@ -35,9 +36,19 @@ def orthonormalise(vectors: Array, against: Array | None = None) -> Array:
     against = vectors[:0] if against is None else against
     if len(vectors) <= FEW:
         return _gram_schmidt(vectors, against)
-    frame, triangle = jnp.linalg.qr(jnp.concatenate([against, vectors]).T)
-    # Householder's signs depend on the data, which would make a random frame lopsided.
-    return (frame * jnp.where(jnp.diagonal(triangle) < 0, -1, 1)).T[len(against) :]
+    return orthonormal_columns(jnp.concatenate([against, vectors]).T).T[len(against) :]
+
+
+def orthonormal_columns(matrix: Array) -> Array:
+    """The Q of the QR factorisation whose R has no negative diagonal entry."""
+    # On a CPU, a batched QR waits on the thread pool that it runs in, and two at once can deadlock.
+    return lax.platform_dependent(matrix, cpu=sequential_vmap(_householder), default=_householder)
+
+
+def _householder(matrix: Array) -> Array:
+    frame, triangle = jnp.linalg.qr(matrix)
+    # Householder's own signs depend on the data, which would make a random frame lopsided.
+    return frame * jnp.where(jnp.diagonal(triangle) < 0, -1, 1)
 
 
 def _gram_schmidt(vectors: Array, against: Array) -> Array:
