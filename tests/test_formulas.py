@@ -75,6 +75,7 @@ HARD_TO_EVALUATE = {
     "0.5*x*(1+tanh(sqrt(2/pi)*(x+0.044715*x^3)))": GELU_TANH,
     "gelu_tanh(x)": GELU_TANH,
     "x*tanh(log(1+exp(x)))": MISH,
+    "x*(exp(2*x)+2*exp(x))/(exp(2*x)+2*exp(x)+2)": MISH,
     "log(1+exp(x))": (softplus, sigmoid),
     "x+log(1+exp(-x))": (softplus, sigmoid),
     "-log(sigmoid(-x))": (softplus, sigmoid),
@@ -224,6 +225,20 @@ def test_a_dead_unit_passes_no_gradient():
 def test_a_hole_at_zero_is_filled():
     assert define_formula("sin(x)/x").value(np.zeros(1)) == pytest.approx(1, rel=1e-15)
     assert float(define_formula("x/(1-exp(-x))").jax(0.0)) == pytest.approx(1, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        ("sin(x)/x", mpmath.sinc),
+        ("x/(1-exp(-x))", lambda x: x / (1 - exp(-x))),
+        ("tanh(9*x)/x", lambda x: tanh(9 * x) / x),
+    ],
+)
+def test_the_slope_is_right_next_to_a_hole(text, function):
+    points = WIDE[abs(WIDE) < 2]
+    expected = exactly(lambda x: mpmath.diff(function, x), points)
+    np.testing.assert_allclose(define_formula(text).slope(points), expected, atol=1e-11, rtol=1e-12)
 
 
 @pytest.mark.parametrize("assumptions", [{}, {"real": True}, {"positive": True}])

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
 import sympy
+from numpy.polynomial.chebyshev import chebpts1
+from numpy.polynomial.polynomial import polyfit, polyval
 
 from meanfield.activations.conversion import check_size, from_sympy, to_sympy
 from meanfield.activations.definition import Definition
@@ -59,8 +61,11 @@ def _define(tree: Tree, name: str) -> Definition:
             "The formula does not depend on x. Write a function of x, such as 'x / (1 + abs(x))'."
         )
     stable = stabilise(tree)
-    value = _continued_at_zero(compile_tree(stable))
-    slope = _continued_at_zero(compile_tree(stabilise(differentiate(stable)), is_slope=True))
+    value, slope = compile_tree(stable), compile_tree(stabilise(differentiate(stable)), is_slope=True)
+    if _has_hole(value):
+        value, slope = _beside_zero(value), _bridged(slope)
+    if _has_hole(slope):
+        slope = _beside_zero(slope)
     _check_real(stable, value)
     traceable = cache(lambda: _traceable(value, slope))
     return Definition(
@@ -83,15 +88,30 @@ def _in_numpy(program: Program, x: Floats) -> Floats:
     return result if is_fresh else np.full(x.shape, result)
 
 
-def _continued_at_zero(program: Program) -> Program:
+def _has_hole(program: Program) -> bool:
+    return bool(np.isnan(_in_numpy(program, np.zeros(()))))
+
+
+def _beside_zero(program: Program) -> Program:
     """Fill a hole at 0, as in sin(x) / x, with the value just beside it."""
-    if not np.isnan(_in_numpy(program, np.zeros(()))):
-        return program
+    return lambda m, x: program(m, m.where(x == 0, float(m.xp.finfo(x.dtype).tiny) ** 0.25, x))
 
-    def continued(m: Operations, x: Any) -> Any:
-        return program(m, m.where(x == 0, float(m.xp.finfo(x.dtype).tiny) ** 0.25, x))
 
-    return continued
+def _bridged(slope: Program) -> Program:
+    """Near a hole the quotient rule cancels completely, so interpolate across it if it is smooth."""
+    exact = partial(_in_numpy, slope)
+    for radius in (2.0**-3, 2.0**-7, 2.0**-11):
+        knots, checks = radius * chebpts1(12), radius * np.array([-0.9, -0.5, -0.2, 0.2, 0.5, 0.9])
+        if np.isfinite(samples := exact(knots)).all():
+            terms = polyfit(knots / radius, samples, knots.size - 1)
+            if abs(polyval(checks / radius, terms) - exact(checks)).max() <= 1e-12 * abs(samples).max():
+                return partial(_with_polynomial, slope, radius, terms.tolist())
+    return slope
+
+
+def _with_polynomial(program: Program, radius: float, terms: list[float], m: Operations, x: Any) -> Any:
+    near = reduce(lambda total, term: total * (x / radius) + term, reversed(terms))
+    return m.where(abs(x) < radius, near, program(m, x))
 
 
 def _check_real(tree: Tree, value: Program) -> None:

@@ -133,7 +133,12 @@ PRIMITIVES: dict[str, Primitive] = {
     "log1p": _smooth("log1p", lambda u: 1 / (1 + u)),
     "sigmoid": _helper(lambda m, u: m.sigmoid(u), lambda u: call("sigmoid", u) * call("sigmoid", -u)),
     "sech": _helper(lambda m, u: 1 / m.xp.cosh(u), lambda u: -call("tanh", u) * call("sech", u)),
-    "sech_squared": _helper(_sech_squared, lambda u: -2 * call("tanh", u) * call("sech_squared", u)),
+    "sech_squared": _smooth(
+        "",
+        lambda u: -2 * call("tanh", u) * call("sech_squared", u),
+        lambda u: sympy.sech(u) ** 2,
+        _sech_squared,
+    ),
     "log_cosh": _helper(_log_cosh, lambda u: call("tanh", u)),
     "centred_softplus": _helper(_centred_softplus, lambda u: call("sigmoid", u)),
     "tanh_shrink": _helper(_tanh_shrink, lambda u: call("tanh", u) ** 2),

@@ -148,11 +148,18 @@ def _logarithm(u: Tree) -> Tree:
 
 
 def _reciprocal(power: Tree) -> Tree:
-    """1 / (a·exp(u) + b·exp(v)) as a sigmoid."""
+    """1 / (a·exp(u) + b·exp(v)) as a sigmoid; a longer sum, with its largest exponential taken out."""
     match _exponentials(power.base):
         case [(a, u), (b, v)] if constant_value(a * b) > 0:
             return (_exp(-v) * call("sigmoid", v - u + _log(b / a)) / b) ** -power.exp
+        case [_, _, _, *_] as pairs if not _is_shifted(power.base):
+            largest = reduce(partial(call, "max"), (u for _, u in pairs))
+            return (_exp(largest) * sympy.Add(*(a * _exp(u - largest) for a, u in pairs))) ** power.exp
     return power
+
+
+def _is_shifted(tree: Tree) -> bool:
+    return any(head(node) == "max" for node in nodes(tree))
 
 
 def _product(product: Tree) -> Tree:
@@ -170,16 +177,17 @@ def _product(product: Tree) -> Tree:
             count = powers.pop(sech)  # sech(u) = 2·exp(−u)·sigmoid(2u)
             powers.update({call("sigmoid", 2 * sech.args[0]): count, HALF: -count})
             exponent -= count * sech.args[0]
+    has_tanh_parts = any(head(base) in ("sinh", "expm1") for base in powers)
     for base in list(powers):
         if head(base) == "sign" and powers[base] == 1 and powers[base.args[0]] == 1:
             powers.update({base: -1, base.args[0]: -1, call("abs", *base.args): 1})
-        elif head(base) == "sigmoid":
+        elif head(base) == "sigmoid" and has_tanh_parts:
             exponent += _form_tanh(base.args[0], powers)
     sigmoids = [base for base, count in powers.items() if head(base) == "sigmoid" and count > 0]
-    if sigmoids and (terms := _growing_terms(powers)):
+    if (sigmoids or _is_shifted(exponent)) and (terms := _growing_terms(powers)):
         rest = _assemble(powers, exponent)
         return sympy.Add(*(_product(term * rest) for term in terms))
-    for sigmoid in sigmoids:
+    for sigmoid in sigmoids if exponent != 0 else ():
         exponent = _absorb(sigmoid.args[0], exponent, powers)
     return _assemble(powers, exponent)
 
@@ -206,7 +214,7 @@ def _form_tanh(d: Tree, powers: Counter[Tree]) -> Tree:
 
 def _growing_terms(powers: Counter[Tree]) -> list[Tree]:
     """Remove the only factor that is a sum of exponentials, and return its terms."""
-    sums = [base for base, count in powers.items() if count and _is_exponential_sum(base)]
+    sums = [base for base, count in powers.items() if count > 0 and _is_exponential_sum(base)]
     if len(sums) != 1 or powers[sums[0]] != 1:
         return []
     powers[sums[0]] = 0
