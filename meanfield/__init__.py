@@ -16,6 +16,10 @@ from meanfield.errors import (
 )
 from meanfield.layers import Attention, Dense, Dropout, LayerNorm, Residual, RMSNorm
 from meanfield.network import Network, mlp
+from meanfield.theory.critical import CriticalPoint, critical_point, marginal_points
+from meanfield.theory.diagram import PhaseDiagram, phase_diagram
+from meanfield.theory.fixed_points import FixedPoint, VarianceFixedPoint, fixed_point, variance_fixed_points
+from meanfield.theory.maps import correlation_map, gain, variance_map
 
 if TYPE_CHECKING:
     from meanfield import symbolic

@@ -1,30 +1,100 @@
-"""What φ is: the catalogue, formulas, callables, and their Gaussian moments."""
+"""What φ is: the catalogue, formulas and callables."""
 
-from functools import cache
+import dataclasses
+import reprlib
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
-from meanfield.activations.base import Activation
+from meanfield import checks
+from meanfield.activations.base import Activation, integrals
+from meanfield.activations.callables import define_callable, fingerprint
 from meanfield.activations.catalogue import CATALOGUE, find_name
 from meanfield.activations.definition import Definition
 from meanfield.activations.operations import NUMPY, jax_operations, sympy_operations
+from meanfield.errors import InputError
+
+_MAX_KINKS = 1000
 
 
-@cache
-def _named(name: str, **given: float) -> Activation:
+def activation(act: Any, *, kinks: Any = None, **parameters: float) -> Activation:
+    """An activation from a name, a formula in x, a SymPy expression, or a JAX or NumPy function.
+
+    Args:
+        kinks: where a formula or function is not smooth. Those not given are found.
+        parameters: `slope` for leaky_relu, and `alpha` for elu.
+
+    >>> activation("Leaky-ReLU", slope=0.2).second_moment(1)
+    0.52
+    """
+    if isinstance(act, str) and (name := find_name(act)):
+        return _named(name, *_check_parameters(name, parameters))
+    if parameters:
+        raise InputError(
+            f"{', '.join(parameters)} applies only to a named activation such as 'leaky_relu'. "
+            "Write the number into the formula or function."
+        )
+    if isinstance(act, Activation):
+        return act
+    known = tuple(checks.reals("kinks", () if kinks is None else kinks, max_size=_MAX_KINKS).ravel().tolist())
+    if isinstance(act, str) or ("sympy" in sys.modules and isinstance(act, sys.modules["sympy"].Basic)):
+        return _from_formula(act, known)
+    if isinstance(act, type):
+        raise InputError(f"The activation {act.__name__} is a class. Give an instance, a function or a name.")
+    if not callable(act):
+        raise InputError(
+            f"act must be a name such as 'tanh', a formula in x or a function; got {reprlib.repr(act)}."
+        )
+    make = _from_callable if isinstance(act, Hashable) else _from_callable.__wrapped__
+    return make(act, known, fingerprint(act))
+
+
+def _check_parameters(name: str, given: dict[str, float]) -> list[float]:
+    defaults = CATALOGUE[name].parameters
+    if unknown := given.keys() - defaults.keys():
+        takes = f"takes {', '.join(defaults)}" if defaults else "takes none"
+        raise InputError(f"{name} has no parameter {min(unknown)!r}; it {takes}.")
+    return [checks.real(key, given.get(key, default)) for key, default in defaults.items()]
+
+
+@lru_cache(maxsize=256)
+def _named(name: str, *values: float) -> Activation:
     entry = CATALOGUE[name]
-    p = {**entry.parameters, **given}
+    settings = dict(zip(entry.parameters, values, strict=True))
+    changed = ", ".join(
+        f"{key}={value!r}" for key, value in settings.items() if value != entry.parameters[key]
+    )
     return Activation(
         Definition(
-            name,
-            entry.label,
-            lambda x: entry.value(NUMPY, x, **p),
-            lambda x: entry.slope(x, **p),
-            lambda x: entry.value(jax_operations(), x, **p),
-            lambda x: entry.value(sympy_operations(), x, **p),
+            f"{name}({changed})" if changed else name,
+            f"{entry.label} ({changed})" if changed else entry.label,
+            lambda x: entry.value(NUMPY, x, **settings),
+            lambda x: entry.slope(x, **settings),
+            lambda x: entry.value(jax_operations(), x, **settings),
+            lambda x: entry.value(sympy_operations(), x, **settings),
             entry.kinks,
         )
     )
 
 
-def activation(act: Any, **parameters: float) -> Activation:
-    return act if isinstance(act, Activation) else _named(find_name(act), **parameters)
+def _examined(definition: Definition) -> Activation:
+    """Examine a user's function at once, so that a bad one is refused where it is named."""
+    act = Activation(definition)
+    integrals(act)
+    return act
+
+
+@lru_cache(maxsize=64)
+def _from_formula(source: Any, kinks: tuple[float, ...]) -> Activation:
+    from meanfield.activations.formulas import define_formula
+
+    definition = define_formula(source)
+    return _examined(dataclasses.replace(definition, kinks=(*definition.kinks, *kinks)))
+
+
+@lru_cache(maxsize=64)
+def _from_callable(
+    function: Callable[[Any], Any], kinks: tuple[float, ...], _fingerprint: bytes
+) -> Activation:
+    return _examined(define_callable(function, kinks))

@@ -1,13 +1,24 @@
 """The `Activation` class."""
 
+import sys
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations.callables import has_jax_form
 from meanfield.activations.definition import Definition
-from meanfield.errors import InputError
+from meanfield.errors import InputError, report_unanswered
+from meanfield.integrals import integrals_of
+from meanfield.integrals.gaussian import Integrals
+from meanfield.results import unwrap
 
 
 class Activation:
+    """An elementwise function φ, with its moments under x ~ N(0, q). Make one with `activation`."""
+
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
         self.name = definition.name
@@ -15,10 +26,57 @@ class Activation:
     def __repr__(self) -> str:
         return self.name
 
+    @cached_property
+    def _integrals(self) -> Integrals:
+        form = self._definition
+        return integrals_of(form.name, form.value, form.slope, form.kinks, form.tolerance)
+
+    def __call__(self, x: Any) -> Any:
+        """φ(x), as a JAX array for a JAX array, a float for a number and a NumPy array otherwise."""
+        if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
+            return jax_form(self)(x * 1.0)
+        array = np.asarray(x)
+        if array.dtype.kind not in "biuf":
+            raise InputError(f"x must be real numbers, as a NumPy or JAX array; got {array.dtype} values.")
+        with np.errstate(all="ignore"):
+            y = np.asarray(self._definition.value(array.astype(float)))
+        y = y.astype(array.dtype if array.dtype.kind == "f" else float)
+        return y if isinstance(x, np.ndarray) else y[()] if isinstance(x, np.generic) else unwrap(y)
+
+    def mean(self, q: Any) -> Any:
+        """E[φ]."""
+        return unwrap(expectation(self, "mean", checks.variances("q", q)))
+
+    def second_moment(self, q: Any) -> Any:
+        """E[φ²]."""
+        return unwrap(expectation(self, "square", checks.variances("q", q)))
+
+    def slope_moment(self, q: Any) -> Any:
+        """E[φ′²], which is infinite if φ jumps."""
+        return unwrap(expectation(self, "slope_square", checks.variances("q", q)))
+
+
+def integrals(act: Activation) -> Integrals:
+    return act._integrals
+
+
+def label(act: Activation) -> str:
+    return act._definition.label
+
+
+def expectation(act: Activation, field: str, q: checks.Floats) -> checks.Floats:
+    values = act._integrals.expectation(field, q)
+    report_unanswered(np.isnan(values), unreachable(act))
+    return values
+
+
+def unreachable(act: Activation) -> str:
+    return f"The moments of {act} at this q are infinite, overflow or do not converge. Use a smaller q."
+
 
 def jax_form(act: Activation) -> Callable[[Any], Any]:
     """φ as a function that JAX can trace and differentiate."""
-    if act._definition.jax is None:
+    if act._definition.jax is None or not has_jax_form(act._definition):
         raise InputError(
             f"The activation {act} has no JAX form, so it cannot be simulated. "
             "Write it as a formula, such as 'x / (1 + abs(x))', or with jax.numpy."

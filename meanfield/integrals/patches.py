@@ -1,0 +1,121 @@
+"""Tables of the squared difference between two outputs, at equal variances and c ≥ 0.
+
+They hold N = G - E[φ′]², where G = E[(φ(h1) - φ(h2))²] / (2q(1 - c)). The linear part is left out because
+near small variances it would swamp the rest. The variables are y = log q and t = √(1 - c). Each unit of y
+is cut at t = 1/2, 1/4, ... down to the activation's own scale, and a patch is built when first needed.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from meanfield.checks import Floats
+from meanfield.errors import AccuracyWarning, warn
+from meanfield.integrals.profile import Profile
+from meanfield.integrals.shape import Shape
+from meanfield.interpolation import chebyshev_fit, powers_from_chebyshev
+from meanfield.quadrature import Indices
+
+_Y_NODES, _T_NODES = 20, 26
+_EXTRA_HALVINGS = 16
+
+Sampler = Callable[[Floats, Floats], tuple[Floats, float]]  # (y, t) to N on their grid, and its error
+
+
+class Patch(NamedTuple):
+    """N, or t·N for a steep activation, between `low` and `high` in t."""
+
+    tile: int
+    low: float
+    high: float
+    coefficients: Floats  # [powers of t's local coordinate, Chebyshev degrees in y]
+    is_steep: bool
+    error: float
+
+    def basis(self, y: Floats) -> Floats:
+        return chebyshev.chebvander(2 * (y - self.tile) - 1, _Y_NODES - 1).T
+
+    def evaluate(self, polynomial: Floats, t: Floats) -> tuple[Floats, Floats]:
+        """N and t·dN/dt, from `coefficients @ basis(y)`."""
+        stretch = 2 / (self.high - self.low)
+        x = (t - self.low) * stretch - 1
+        value, slope = polynomial[-1] + 0 * x, np.zeros(polynomial.shape[1:])
+        for coefficient in polynomial[-2::-1]:
+            slope *= x
+            slope += value
+            value *= x
+            value += coefficient
+        return (value / t, slope * stretch - value / t) if self.is_steep else (value, slope * stretch * t)
+
+
+class Patches:
+    def __init__(self, shape: Shape, profile: Profile, sampler: Sampler) -> None:
+        self._shape, self._profile, self._sampler = shape, profile, sampler
+        self._patch = cache(self._build)
+        self._halvings = cache(self._least_halvings)
+
+    def tiles(self, y: Floats) -> Iterator[tuple[int, Indices]]:
+        """The tiles that these values fall in, each with its members."""
+        tile = np.minimum(np.floor(y), self._profile.high - 1)
+        for value in np.unique(tile):
+            yield int(value), np.flatnonzero(tile == value)
+
+    def _least_halvings(self, tile: int) -> int:
+        sigma = np.exp((tile + 1) / 2)
+        widths = np.diff(self._shape.edges_within(12 * sigma))
+        scale = max(widths.min(initial=np.inf), min(1e-3, sigma / 64))
+        return int(np.ceil(np.log2(max(sigma / scale, 1))))
+
+    def patch(self, tile: int, level: int) -> Patch:
+        """The patch below t = 2^-level. It reaches down to 0 if a single polynomial can."""
+        high, least = 0.5**level, self._halvings(tile)
+        if level >= least:
+            last = self._patch(tile, 0.0, high)
+            if last.error <= 20 * self._shape.precision or level >= least + _EXTRA_HALVINGS:
+                return last
+        return self._patch(tile, high / 2, high)
+
+    def check(self, patch: Patch) -> Patch:
+        if not patch.error <= self._shape.tolerance:
+            warn(
+                f"The two-input integrals of {self._shape.name} near q = {np.exp(patch.tile):.2g} reach only "
+                f"{patch.error:.0e}, not {self._shape.tolerance:g}. Correlations there are that uncertain.",
+                AccuracyWarning,
+            )
+        return patch
+
+    def _build(self, tile: int, low: float, high: float) -> Patch:
+        (y_nodes, y_fit), (t_nodes, t_fit) = chebyshev_fit(_Y_NODES), chebyshev_fit(_T_NODES)
+        y, t = tile + (y_nodes + 1) / 2, low + (high - low) * (t_nodes + 1) / 2
+        with np.errstate(all="ignore"):
+            values, error = self._sampler(y, t)
+        weight = t if self._shape.is_steep else np.ones_like(t)
+        coefficients = y_fit.T @ (values * weight) @ t_fit
+        size, linear = abs(values * weight).max(), (self._profile.mean_slope(y) ** 2).max() * weight.max()
+        # Rounding in N is of this size, which for nearly linear φ is far below G's.
+        noise_scale = np.sqrt(size) * np.sqrt(size + linear) + 1e-8 * linear + 1e-300
+        tail = max(
+            abs(coefficients[:, -2:]).max() / noise_scale,
+            abs(coefficients[-2:]).max() / (size + linear + 1e-300),
+        )
+        needed = np.flatnonzero(abs(coefficients).max(axis=0) > 2e-16 * size).max(initial=1) + 1
+        powers = (coefficients[:, :needed] @ powers_from_chebyshev(needed)).T
+        return Patch(tile, low, high, powers, self._shape.is_steep, max(tail, error))
+
+    def __call__(self, y: Floats, t: Floats) -> Floats:
+        """N, for flat arrays with y inside the profile's range and 0 < t ≤ 1."""
+        result = np.empty(len(y))
+        for tile, members in self.tiles(y):
+            level = 0
+            while len(members):
+                level = max(level, min(int(-np.log2(t[members].max())), self._halvings(tile)))
+                patch = self.patch(tile, level)
+                is_inside = t[members] >= patch.low
+                inside, members, level = members[is_inside], members[~is_inside], level + 1
+                if len(inside):
+                    polynomial = self.check(patch).coefficients @ patch.basis(y[inside])
+                    result[inside] = patch.evaluate(polynomial, t[inside])[0]
+        return result

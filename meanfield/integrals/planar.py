@@ -1,0 +1,141 @@
+"""Expectations over two correlated Gaussian variables, by quadrature in rotated coordinates.
+
+The sum and the difference of the two standardised inputs are independent. The inner integral runs along the
+wider of them, cut wherever either input meets an edge of the mesh; the outer one is refined adaptively.
+"""
+
+import numpy as np
+from numpy.polynomial import chebyshev
+
+from meanfield.checks import Floats
+from meanfield.errors import NoAnswerError
+from meanfield.integrals.moments import Moments, target_error
+from meanfield.integrals.shape import Shape
+from meanfield.interpolation import chebyshev_fit
+from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
+
+_INNER_ORDER = 16
+_SPREAD_NODES = 24
+_MAX_EDGES = 400
+_PANELS_AT_ONCE = 4000
+
+
+def _structure(shape: Shape, distance: float) -> tuple[Floats, Floats]:
+    edges, kinks = shape.edges_within(distance), shape.kinks[abs(shape.kinks) <= distance]
+    if len(edges) > _MAX_EDGES or len(kinks) > _MAX_EDGES / 8:
+        raise NoAnswerError(
+            f"{shape.name} oscillates too often within ±{distance:.3g} for its two-input integrals. "
+            "Use smaller variances."
+        )
+    return edges, kinks
+
+
+def _scales(shape: Shape, edges: Floats) -> Floats:
+    """A few distances at which the outer integrand may change, so that refinement cannot overlook them."""
+    distances = abs(edges[edges != 0])
+    return np.unique(distances if np.isfinite(shape.resolved_to) else 4 ** np.ceil(np.log2(distances) / 2))
+
+
+def _in_chunks(function, nodes: Floats, panels_each: int) -> Floats:  # type: ignore[no-untyped-def]
+    """`function(which)` over slices of the flattened nodes, joined along the last axis."""
+    size = max(1, _PANELS_AT_ONCE // panels_each)
+    parts = [function(slice(start, start + size)) for start in range(0, nodes.size, size)]
+    return np.concatenate(parts, axis=-1).reshape(-1, *nodes.shape)
+
+
+def integrate_distance(
+    shape: Shape, q: Floats, moments: Moments, one_minus_c: Floats
+) -> tuple[Floats, Floats]:
+    """1 minus the cosine of φ(h1) and φ(h2), and its relative error. `q` and the moments are [2, pairs]."""
+    sigma, norm, reach = np.sqrt(q), np.sqrt(moments.square), float(moments.reach.max())
+    sigma[1] *= np.where(one_minus_c > 1, -1, 1)
+    narrow = np.sqrt(np.minimum(one_minus_c, 2 - one_minus_c) / 2)
+    wide = np.sqrt(1 - narrow**2)
+    edges, kinks = _structure(shape, 1.5 * reach * abs(sigma).max())
+    gaussian = mirrored(np.linspace(0, reach, int(np.ceil(reach / 3.2)) + 1))
+
+    def integrand(v: Floats, owner: Indices) -> Floats:
+        pair = np.repeat(owner, v.shape[1])
+        shift = v.ravel() * narrow[pair]
+
+        def inner(which: slice) -> Floats:
+            offset, (first, second), along = (
+                shift[which, None],
+                sigma[:, pair[which], None],
+                wide[pair[which], None],
+            )
+            cuts = (edges / first - offset) / along, (edges / second + offset) / along
+            panels = Panels.between(gaussian, *cuts, reach=reach)
+            (u, weights), row = panels.rule(_INNER_ORDER), panels.owner
+            middle, norms = along[row] * u, norm[:, pair[which][row], None]
+            difference = shape.value(first[row] * (middle + offset[row])) / norms[0]
+            difference -= shape.value(second[row] * (middle - offset[row])) / norms[1]
+            return np.bincount(row, (difference**2 * normal_density(u) * weights).sum(axis=1)) / 2
+
+        return _in_chunks(inner, v, 2 * len(edges) + len(gaussian)) * normal_density(v)
+
+    crossings = (kinks[:, None] / sigma[0, :, None, None] - kinks / sigma[1, :, None, None]).reshape(
+        len(wide), -1
+    )
+    scales = mirrored(_scales(shape, edges)) / abs(sigma).max(axis=0)[:, None]
+    cuts = np.hstack([crossings, scales]) / np.maximum(2 * narrow, 1e-300)[:, None]
+    # Subtracting two nearly equal outputs leaves this much noise.
+    noise = 1e-15 / np.sqrt(one_minus_c + np.log(q[0] / q[1]) ** 2 + 1e-32)
+    noise *= np.sqrt(np.maximum(moments.square / (q * moments.slope_square + 1e-300), 1)).max(axis=0)
+    panels = Panels.between(gaussian, cuts, reach=reach)
+    rule = refine(integrand, panels, 4 * target_error(shape) + 10 * noise, watched=1)
+    return rule.integrate(rule.values[0]), np.maximum(rule.error[0] / 4 - 10 * noise, 0)
+
+
+def sample_patch(shape: Shape, moments: Moments, y: Floats, t: Floats) -> tuple[Floats, float]:
+    """N on the grid of one patch, from a single set of nodes. The moments are those at y.
+
+    With m and w half the sum and half the difference of the inputs, G is the mean of (w × secant)² over
+    that of w². The average over m is taken for a few spreads of m and interpolated between them.
+    """
+    q = np.exp(y)[:, None]
+    log_m_variance, w_spread = np.log(q * (1 - t**2 / 2)), np.sqrt(q / 2) * t
+    centre, radius = (log_m_variance.max() + log_m_variance.min()) / 2, np.ptp(log_m_variance) / 2
+    nodes, fit = chebyshev_fit(_SPREAD_NODES)
+    m_spread = np.exp((centre + radius * nodes) / 2)
+    reach, level = float(moments.reach.max()), moments.mean_slope[len(y) // 2]
+    edges, kinks = _structure(shape, reach * (m_spread.max() + w_spread.max()))
+    outer_steps = np.linspace(4, reach, int(np.ceil((reach - 4) / 2.7)) + 1)
+    m_edges = mirrored([0, 1.2, 2.5, *outer_steps]) * m_spread.max()
+
+    def weighting(w: Floats, spread: Floats) -> Floats:
+        return 2 * (w / spread) ** 2 * normal_density(w / spread) / spread
+
+    def integrand(w: Floats, _: Indices) -> Floats:
+        def inner(which: slice) -> Floats:
+            half = w.reshape(-1, 1)[which]
+            panels = Panels.between(m_edges, edges - half, edges + half, reach=m_edges[-1])
+            (m, weights), row = panels.rule(_INNER_ORDER), panels.owner
+            weights = weights * (shape.secant(m, half[row]) - level) ** 2 / np.sqrt(2 * np.pi)
+            m *= m
+            sums = [np.einsum("pn,pn->p", np.exp(m * (-0.5 / s**2)), weights) / s for s in m_spread]
+            return np.array([np.bincount(row, part) for part in sums])
+
+        averages = _in_chunks(inner, w, 2 * len(edges) + len(m_edges))
+        watched = averages[-1] + 1e-4 * level**2
+        return np.array(
+            [watched * weighting(w, w_spread.max()), watched * weighting(w, w_spread.min()), *averages]
+        )
+
+    ladder = np.geomspace(
+        2 * w_spread.min(), 2 * w_spread.max(), int(np.log(w_spread.max() / w_spread.min())) + 2
+    )
+    cuts = [
+        [0],
+        ladder,
+        outer_steps * w_spread.max(),
+        abs(kinks[:, None] - kinks).ravel() / 2,
+        _scales(shape, edges),
+    ]
+    panels = Panels.between(np.concatenate(cuts)[None], reach=reach * w_spread.max())
+    rule = refine(integrand, panels, np.array([100 * target_error(shape)]), watched=2)
+    coefficients = rule.values[2:].reshape(_SPREAD_NODES, -1).T @ fit
+    averaged = (weighting(rule.nodes.ravel(), w_spread[..., None]) * rule.weights.ravel()) @ coefficients
+    basis = chebyshev.chebvander((log_m_variance - centre) / radius, _SPREAD_NODES - 1)
+    values = (averaged * basis).sum(axis=-1) - (moments.mean_slope[:, None] - level) ** 2
+    return values, float(rule.error.max()) / 400

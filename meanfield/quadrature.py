@@ -1,0 +1,120 @@
+"""Composite Gauss-Legendre quadrature, for many integrals at once."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial import legendre
+from numpy.typing import NDArray
+
+from meanfield.checks import Floats
+
+Indices = NDArray[np.intp]
+
+ORDER = 24
+_MAX_ROUNDS = 60
+_SPARE_PANELS = 256
+
+
+@cache
+def gauss_legendre(order: int) -> tuple[Floats, Floats]:
+    return legendre.leggauss(order)
+
+
+@cache
+def _tail_weights() -> Floats:
+    """Weights that give a panel's four highest Legendre coefficients, which bound its error."""
+    nodes, weights = gauss_legendre(ORDER)
+    degrees = np.arange(ORDER - 4, ORDER)
+    return legendre.legvander(nodes, ORDER - 1)[:, degrees] * weights[:, None] * np.sqrt(degrees)
+
+
+def normal_density(z: Floats) -> Floats:
+    return np.exp(-0.5 * z * z) / np.sqrt(2 * np.pi)
+
+
+def mirrored(edges: Floats | list[float]) -> Floats:
+    return np.union1d(edges, np.negative(edges))
+
+
+class Panels(NamedTuple):
+    """Intervals, each of which belongs to one integral, its `owner`."""
+
+    low: Floats
+    high: Floats
+    owner: Indices
+
+    @classmethod
+    def between(cls, *edges: Floats, reach: float | Floats) -> "Panels":
+        """One row of edges for each integral, in any order, cut off at ±`reach`."""
+        rows = max(len(part) for part in edges if part.ndim == 2)
+        joined = np.hstack([np.broadcast_to(part, (rows, part.shape[-1])) for part in edges])
+        joined = np.sort(np.clip(joined, -reach, reach), axis=1)
+        owner, column = np.nonzero(joined[:, 1:] > joined[:, :-1])
+        return cls(joined[owner, column], joined[owner, column + 1], owner)
+
+    def rule(self, order: int = ORDER) -> tuple[Floats, Floats]:
+        """Nodes and weights, each [panels, order]."""
+        nodes, weights = gauss_legendre(order)
+        half = (self.high - self.low)[:, None] / 2
+        return self.low[:, None] + half * (1 + nodes), half * weights
+
+    def halved(self, chosen: NDArray[np.bool_]) -> "Panels":
+        low, high, owner = (field[chosen] for field in self)
+        middle = (low + high) / 2
+        return Panels(np.concatenate([low, middle]), np.concatenate([middle, high]), np.tile(owner, 2))
+
+
+class Samples(NamedTuple):
+    """A finished rule, with the integrand's rows at its nodes."""
+
+    nodes: Floats  # [panels, ORDER]
+    weights: Floats
+    owner: Indices
+    values: Floats  # [rows, panels, ORDER]
+    error: Floats  # [watched rows, integrals], relative
+
+    def integrate(self, *factors: Floats) -> Floats:
+        """The integral of a product, for each owner."""
+        parts = np.einsum(",".join(["pn"] * (len(factors) + 1)) + "->p", self.weights, *factors)
+        return np.bincount(self.owner, parts, self.error.shape[1]).astype(float)
+
+
+def refine(
+    integrand: Callable[[Floats, Indices], Floats], panels: Panels, tolerance: Floats, watched: int
+) -> Samples:
+    """Halve panels until the integrand's first `watched` rows, all non-negative, are resolved.
+
+    `tolerance` is relative, one for each integral. Halving stops at a budget, so the caller must look at
+    the error. That is an upper estimate: on smooth panels the true error is near its square.
+    """
+    count = len(tolerance)
+    budget = _SPARE_PANELS + 8 * np.bincount(panels.owner, minlength=count)
+    total, error, kept = np.zeros((watched, count)), np.zeros((watched, count)), []
+
+    def by_owner(rows: Floats, owner: Indices) -> Floats:
+        return np.array([np.bincount(owner, row, count) for row in rows])
+
+    for rounds_left in range(_MAX_ROUNDS, -1, -1):
+        nodes, weights = panels.rule()
+        values, owner, half = integrand(nodes, panels.owner), panels.owner, (panels.high - panels.low) / 2
+        part = values[:watched] @ gauss_legendre(ORDER)[1] * half
+        doubt = abs(values[:watched] @ _tail_weights()).sum(axis=-1) * half
+        allowed = tolerance * (total + by_owner(part, owner)) / 8
+        split = (doubt > allowed[:, owner]).any(axis=0) & (budget[owner] > 0) & (rounds_left > 0)
+        total += by_owner(part[:, ~split], owner[~split])
+        error += by_owner(doubt[:, ~split], owner[~split])
+        kept.append((nodes[~split], weights[~split], owner[~split], values[:, ~split]))
+        if not split.any():
+            break
+        budget -= np.bincount(owner[split], minlength=count)
+        panels = panels.halved(split)
+    all_nodes, all_weights, owners, all_values = zip(*kept, strict=True)
+    return Samples(
+        np.concatenate(all_nodes),
+        np.concatenate(all_weights),
+        np.concatenate(owners),
+        np.concatenate(all_values, axis=1),
+        error / np.maximum(total, np.finfo(float).tiny),
+    )

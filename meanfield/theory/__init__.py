@@ -1,0 +1,1 @@
+"""The infinite-width theory, in NumPy and SciPy with float64."""

@@ -1,0 +1,123 @@
+"""The stable fixed point of the correlation map, and the map's slope there.
+
+With N from the patches, t = √(1 - c) and the keep probability ρ, it solves
+
+    N(t) + D/t² = (F/q - s²) + D + bias_var/(weight_var q),     D = (1/ρ - 1) F/q.
+
+This is `weight_var * G = 1` with the terms that would cancel removed. It has no trivial root at c = 1.
+"""
+
+import numpy as np
+
+from meanfield.checks import Floats
+from meanfield.errors import AccuracyWarning, warn
+from meanfield.integrals.closed_forms import Sine, rectifier_loss
+from meanfield.integrals.gaussian import Integrals
+from meanfield.integrals.patches import Patch
+from meanfield.integrals.shape import Slopes
+from meanfield.roots import Selection, falling_root, solve_between
+
+
+def _solve_on_patch(patch: Patch, polynomial: Floats, target: Floats, noise: Floats) -> Floats:
+    def miss(log_t: Floats, which: Selection) -> tuple[Floats, Floats]:
+        t = np.exp(log_t)
+        value, slope = patch.evaluate(polynomial[:, which], t)
+        pole = noise[which] / (t * t)
+        return value + pole - target[which], slope - 2 * pole
+
+    low, high = patch.low or 1e-30 * patch.high, patch.high
+    at_low, at_high = (miss(np.full(len(target), np.log(t)), slice(None))[0] for t in (low, high))
+    # N is close to linear in t².
+    start = (
+        np.log(low**2 + (high**2 - low**2) * np.clip(np.nan_to_num(at_low / (at_low - at_high)), 0, 1)) / 2
+    )
+    bounds = (np.full(len(target), np.log(t)) for t in (low, high))
+    return np.exp(falling_root(miss, *bounds, start))
+
+
+def _solve(integrals: Integrals, y: Floats, target: Floats, noise: Floats) -> tuple[Floats, Floats, Floats]:
+    """t, N and t·dN/dt where N + noise/t² = target."""
+    patches = integrals.patches
+    roots, values, slopes = np.empty((3, len(y)))
+    for tile, members in patches.tiles(y):
+        basis, level = patches.patch(tile, 0).basis(y[members]), 0
+        while len(members):
+            patch, level = patches.patch(tile, level), level + 1
+            is_inside = np.ones(len(members), dtype=bool)
+            if patch.low:
+                at_low = patch.evaluate(patch.coefficients, np.array(patch.low))[0] @ basis
+                is_inside = at_low + noise[members] / patch.low**2 >= target[members]
+            if len(inside := members[is_inside]):
+                polynomial = patches.check(patch).coefficients @ basis[:, is_inside]
+                roots[inside] = _solve_on_patch(patch, polynomial, target[inside], noise[inside])
+                values[inside], slopes[inside] = patch.evaluate(polynomial, roots[inside])
+            members, basis = members[~is_inside], basis[:, ~is_inside]
+    return roots, values, slopes
+
+
+def at_finite_variance(
+    integrals: Integrals, y: Floats, weight_var: Floats, bias_var: Floats, keep: Floats
+) -> tuple[Floats, Floats]:
+    """1 - c*, and the log of the map's slope there. `y` is a finite fixed point and `weight_var` > 0."""
+    profile = integrals.profile
+    bias_share = bias_var * np.exp(-y) / weight_var
+    chi_excess = profile.margin(y) - bias_share  # (chi - 1) / weight_var, without dropout
+    distance = np.zeros(len(y))
+    log_slope = np.log1p(weight_var * chi_excess)
+    is_small = log_slope < -0.5
+    log_slope[is_small] = np.log(weight_var[is_small]) + profile.log_slope_square(y[is_small])
+
+    which = np.flatnonzero((chi_excess > 10 * integrals.shape.precision * bias_share) | (keep < 1))
+    y, weight_var, keep = y[which], weight_var[which], keep[which]
+    # Beyond the tables φ is a power of x, and the equation only changes scale.
+    at = np.clip(y, profile.low, profile.high)
+    ratio = profile.ratio(at)
+    scale = ratio / profile.ratio(y)
+    noise, bias_share = (1 / keep - 1) * ratio, bias_share[which] * scale
+    t, value, slope = _solve(integrals, at, profile.residual(at) + noise + bias_share, noise)
+    if profile.mean.is_zero:
+        t[bias_share == 0] = 1
+    distance[which] = t * t
+
+    product = profile.mean_slope(at) ** 2 + value + slope / 2
+    log_product = integrals.log_slope_product(at, t * t, product)
+    if (
+        not isinstance(integrals, Sine)
+        and (is_lost := abs(product) < 1e6 * integrals.shape.precision * value).any()
+    ):
+        warn(
+            f"xi_c is so short in {is_lost.sum()} case(s) that only its order of size is right.",
+            AccuracyWarning,
+        )
+    log_product += np.where(
+        y < at, profile.log_slope_square(y) - profile.log_slope_square(at), -np.log(scale)
+    )
+    less_one = weight_var * (slope / 2 - noise / (t * t)) / scale
+    log_slope[which] = np.where(
+        less_one > -0.3, np.log1p(np.minimum(less_one, 0)), np.log(weight_var) + log_product
+    )
+    return distance, log_slope
+
+
+def at_limit(slopes: Slopes | None, keep: Floats) -> tuple[Floats, Floats]:
+    """The same where q has run off to 0 or infinity, and φ has become the rectifier `slopes`."""
+    distance, log_slope = np.full(len(keep), np.nan), np.where(keep < 1, np.nan, 0.0)
+    if slopes is None:
+        return distance, log_slope
+    if slopes.bend:
+        distance[:] = 0
+    kept, index = np.unique(keep[keep < 1], return_inverse=True)
+
+    def log_odds(log_distance: Floats) -> Floats:
+        """log(1/ρ - 1) for the dropout that holds 1 - c at this value."""
+        value = np.exp(log_distance)
+        return np.log(slopes.bend * rectifier_loss(value) * value) - np.log(
+            -np.expm1(np.minimum(log_distance, 0))
+        )
+
+    found = np.ones(len(kept))
+    if slopes.bend:
+        found = np.exp(solve_between(log_odds, np.log(1 / kept - 1), 0 * kept - 40, 0 * kept))
+    distance[keep < 1] = found[index]
+    log_slope[keep < 1] = np.log(kept * (1 - slopes.bend * 2 * np.arccos(1 - found) / np.pi))[index]
+    return distance, log_slope

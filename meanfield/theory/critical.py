@@ -1,0 +1,127 @@
+"""Critical points: where gradients neither shrink nor grow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations import Activation, activation
+from meanfield.activations.base import integrals
+from meanfield.checks import Floats
+from meanfield.errors import AccuracyWarning, InputError, UnstableWarning, report_unanswered, warn
+from meanfield.integrals.closed_forms import Rectifier
+from meanfield.results import Result, unwrap
+from meanfield.theory import critical_line
+from meanfield.theory.phases import final_log_q
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class CriticalPoint(Result):
+    """Variances at which chi = 1 on the fixed point `q`.
+
+    Attributes:
+        variance_slope: the slope of the variance map at `q`.
+        stable: no start near `q` moves away. If false, a deep network will not stay critical.
+    """
+
+    weight_var: Any
+    bias_var: Any
+    q: Any
+    variance_slope: Any
+    stable: Any
+
+
+def critical_point(act: Any, *, bias_var: Any = None, q: Any = None) -> CriticalPoint:
+    """The weight variance at which chi = 1, for a given `bias_var` (0 by default) or a given fixed point `q`.
+
+    Among several, it returns the stable one of smallest q. A single unstable one comes with an
+    `UnstableWarning` that names a better choice.
+
+    >>> point = critical_point("tanh", bias_var=0.05)
+    >>> round(point.weight_var, 10), round(point.q, 10), point.stable
+    (1.7609546396, 0.5700478816, True)
+    """
+    act = activation(act)
+    if bias_var is not None and q is not None:
+        raise InputError("bias_var and q each fix the point on the critical line. Give one of them.")
+    with np.errstate(all="ignore"):
+        if q is None:
+            given = checks.variances("bias_var", 0 if bias_var is None else bias_var)
+            y = critical_line.preferred_log_q(integrals(act), given.ravel()).reshape(given.shape)
+            line = critical_line.points_at(integrals(act), y)._replace(bias_var=given)
+        else:
+            given = checks.variances("q", q)
+            y = np.log(given)
+            line = critical_line.points_at(integrals(act), y)._replace(q=given)
+        missing = ~((line.bias_var >= 0) & (line.weight_var > 0) & np.isfinite(line.weight_var))
+        if missing.any():
+            report_unanswered(missing, _why_none(act, given[missing].flat[0], by_q=q is not None))
+        if integrals(act).profile.is_guessed(y).any():
+            warn(
+                f"The moments of {act} cannot be integrated at this q: the point is extrapolated.",
+                AccuracyWarning,
+            )
+        fields = {name: np.where(missing, np.nan, value) for name, value in line._asdict().items()}
+        fields["stable"] = line.stable & ~missing
+        point = CriticalPoint(**{name: unwrap(value) for name, value in fields.items()})
+        if given.ndim == 0 and not point.stable:
+            warn(instability_advice(act, point), UnstableWarning)
+    return point
+
+
+def marginal_points(act: Any) -> tuple[CriticalPoint, ...]:
+    """The isolated critical points with q > 0 at which the variance map's slope is 1.
+
+    They divide the stable part of the critical line from the unstable part, and attract from one side only.
+
+    >>> [round(point.q, 10) for point in marginal_points("gelu")]
+    [3.5615528128]
+    """
+    tables = integrals(activation(act))
+    with np.errstate(all="ignore"):
+        line = critical_line.points_at(tables, critical_line.marginal_log_q(tables))
+    points = zip(line.weight_var.tolist(), line.bias_var.tolist(), line.q.tolist(), strict=True)
+    return tuple(CriticalPoint(*point, variance_slope=1.0, stable=False) for point in points)
+
+
+def _stable_example(act: Activation) -> str | None:
+    """Words for a comfortably stable critical point with a round bias variance, if there is one."""
+    biases: Floats = np.outer(10.0 ** np.arange(-3, 3), [1, 2, 3, 5]).ravel()
+    line = critical_line.points_at(integrals(act), critical_line.preferred_log_q(integrals(act), biases))
+    if not line.stable.any():
+        return None
+    margin = np.where(line.stable, 1 - line.variance_slope, 0)
+    n = np.argmax(margin >= min(0.02, margin.max() / 2))
+    return f"bias_var={biases[n]:g} with weight_var={line.weight_var[n]:.8g} (q = {line.q[n]:.4g})"
+
+
+def instability_advice(act: Activation, point: CriticalPoint) -> str:
+    example = _stable_example(act)
+    better = (
+        f"A stable one is {example}." if example else "It has no stable one: use tanh or ReLU, or normalise."
+    )
+    return (
+        f"The critical point of {act} at weight_var={point.weight_var:.8g}, bias_var={point.bias_var:.6g} is "
+        f"unstable (variance slope {point.variance_slope:.5g}): q drifts away from {point.q:.6g} with depth. {better}"
+    )
+
+
+def _why_none(act: Activation, given: float, *, by_q: bool) -> str:
+    tables = integrals(act)
+    if tables.shape.is_steep:
+        return (
+            f"{act} has no critical point: E[φ′²] is infinite, so the boundary is at weight_var=0 and every "
+            "stack is chaotic. Use a continuous activation."
+        )
+    bias = np.array([0.0 if by_q else given])
+    edge = critical_line.boundary(tables, bias, 1.0)
+    beyond = final_log_q(tables, np.minimum(edge * (1 + 1e-6), 1e100), bias, np.ones(1))[0]
+    text = f"{act} has no critical point at {'q' if by_q else 'bias_var'}={given:g}"
+    text += ": no bias_var of 0 or more makes it one. At bias_var=0, from q0=1, " if by_q else ". From q0=1 "
+    text += f"the boundary is at weight_var={edge[0]:.8g}"
+    text += ", above which q diverges." if beyond == np.inf else "."
+    if isinstance(tables, Rectifier):
+        return f"{text} It is critical there with bias_var=0."
+    example = _stable_example(act)
+    return f"{text} A stable critical point is {example}." if example else f"{text} Stay just below it."

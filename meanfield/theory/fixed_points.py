@@ -1,0 +1,152 @@
+"""Where a deep stack's variance and correlation end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations import activation
+from meanfield.activations.base import integrals
+from meanfield.errors import InputError
+from meanfield.results import Result, unwrap
+from meanfield.theory import variance
+from meanfield.theory.phases import Limit, name_phase, solve_cells
+
+BlockMaker = Callable[[float, float], Any]
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FixedPoint(Result):
+    """The limit of infinite depth. Each field is a scalar, or an array of the arguments' broadcast shape.
+
+    Attributes:
+        q: where iteration from `q0` ends; it may be 0 or infinite.
+        c, one_minus_c: the stable correlation, or NaN where it depends on the start.
+        chi: what one block multiplies a squared gradient norm by.
+        variance_slope: the slope of the variance map at `q`.
+        q_growth: the limit of q′/q. Where q diverges, 1 means that it grows slower than geometrically.
+        xi_q, xi_c: the depths over which q and c come e times closer to their limits.
+        phase: "ordered", "chaotic", "critical", "vanishing", "diverging" or "undefined".
+    """
+
+    q: Any
+    c: Any
+    one_minus_c: Any
+    chi: Any
+    variance_slope: Any
+    q_growth: Any
+    xi_q: Any
+    xi_c: Any
+    phase: Any
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class VarianceFixedPoint(Result):
+    """One finite fixed point of the variance map.
+
+    Attributes:
+        stable: no nearby start moves away.
+        basin: (low, high), the interval of starts around `q` that end there.
+        every_q: every variance is fixed, and `q` is 1 only as an example.
+    """
+
+    q: float
+    variance_slope: float
+    stable: bool
+    basin: tuple[float, float]
+    every_q: bool = False
+
+
+def check_subject(act: Any, block: Any) -> None:
+    if (act is None) == (block is None):
+        raise InputError("Give either an activation or block=, a function of (weight_var, bias_var).")
+
+
+def describe_limit(limit: Limit) -> dict[str, Any]:
+    fields = {**limit._asdict(), "c": 1 - limit.one_minus_c, "phase": name_phase(limit.q, limit.chi)}
+    return {name: unwrap(value) for name, value in fields.items()}
+
+
+def fixed_point(
+    act: Any = None,
+    *,
+    weight_var: Any,
+    bias_var: Any = 0,
+    q0: Any = 1,
+    dropout: Any = 0,
+    block: BlockMaker | None = None,
+) -> FixedPoint:
+    """Where an infinitely deep stack ends, starting from the variance `q0`.
+
+    The roots are bracketed and solved to rounding error, not iterated for.
+
+    Args:
+        dropout: the rate of a dropout layer before each dense layer.
+        block: instead of `act`, a function from `(weight_var, bias_var)` to the block that repeats.
+
+    >>> point = fixed_point("tanh", weight_var=6.25, bias_var=0.09)
+    >>> point.phase, round(point.c, 6)
+    ('chaotic', 0.122104)
+    """
+    check_subject(act, block)
+    weight_var, bias_var, q0, dropout = checks.broadcast(
+        weight_var=checks.variances("weight_var", weight_var),
+        bias_var=checks.variances("bias_var", bias_var),
+        q0=checks.variances("q0", q0),
+        dropout=checks.rates("dropout", dropout),
+    )
+    return FixedPoint(
+        **describe_limit(solve_cells(integrals(activation(act)), weight_var, bias_var, q0, 1 - dropout))
+    )
+
+
+def variance_fixed_points(
+    act: Any, *, weight_var: float, bias_var: float = 0
+) -> tuple[VarianceFixedPoint, ...]:
+    """Every finite fixed point of the variance map, stable or not, in ascending order.
+
+    >>> [(round(p.q, 3), p.stable) for p in variance_fixed_points("gelu", weight_var=1.995, bias_var=0.14)]
+    [(0.726, True), (6.013, False), (29.675, True)]
+    """
+    act = activation(act)
+    weight, bias = checks.variance("weight_var", weight_var), checks.variance("bias_var", bias_var)
+    if weight == 0:
+        return (VarianceFixedPoint(bias, 0.0, True, (0.0, np.inf)),)
+    profile, weights, biases = integrals(act).profile, np.array([weight]), np.array([bias])
+    with np.errstate(all="ignore"):
+        points = variance.knots(profile, weights)[:, 0]
+        points = np.union1d(points[~np.isnan(points)], [0.0])
+        growth, size = variance.growth(profile, points, weights, biases)
+        if not growth.any():
+            return (VarianceFixedPoint(1.0, 1.0, True, (1.0, 1.0), every_q=True),)
+        is_known = (growth != 0) | (size > 1e-300)  # not merely underflowed
+        points, signs = points[is_known], np.sign(growth[is_known])
+
+        # Each root, with whether it attracts from below and from above.
+        roots = [(-np.inf, True, signs[0] < 0)] if bias == 0 and act.second_moment(0) == 0 else []
+        for n in range(len(points) - 1):
+            if signs[n] == 0:
+                roots.append((points[n], signs[n - 1] > 0, signs[n + 1] < 0))
+            elif signs[n] == -signs[n + 1]:
+                low, high = points[n : n + 2, None]
+                y = variance.root_between(
+                    profile, weights, biases, low, high, np.clip(0, low, high), signs[n]
+                )
+                roots.append((y[0], signs[n] > 0, signs[n] > 0))
+        log_q = np.array([root[0] for root in roots])
+        slopes = (
+            np.where(np.isinf(log_q) & (profile.near_base > 0), profile.near_base, profile.rise(log_q))
+            * weight
+        )
+    q = [0.0, *np.exp(log_q).tolist(), np.inf]
+    return tuple(
+        VarianceFixedPoint(
+            q=q[n],
+            variance_slope=float(slopes[n - 1]),
+            stable=bool(from_below and from_above),
+            basin=(q[n - int(from_below)], q[n + int(from_above)]),
+        )
+        for n, (_, from_below, from_above) in enumerate(roots, 1)
+    )

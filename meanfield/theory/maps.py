@@ -1,0 +1,82 @@
+"""One layer's effect on variances and correlations."""
+
+from typing import Any
+
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations import activation
+from meanfield.activations.base import expectation, integrals, unreachable
+from meanfield.checks import Floats
+from meanfield.errors import NoAnswerError, report_unanswered
+from meanfield.integrals.profile import LOG_Q_LIMIT
+from meanfield.results import unwrap
+
+
+def variance_map(act: Any, q: Any, *, weight_var: Any, bias_var: Any = 0) -> Any:
+    """The next layer's variance, `weight_var * E[φ²] + bias_var`.
+
+    >>> variance_map("relu", 1.0, weight_var=1.5, bias_var=0.1)
+    0.85
+    """
+    q, weight_var = checks.variances("q", q), checks.variances("weight_var", weight_var)
+    _, weight_var, bias_var = checks.broadcast(
+        q=q, weight_var=weight_var, bias_var=checks.variances("bias_var", bias_var)
+    )
+    return unwrap(weight_var * expectation(activation(act), "square", q) + bias_var)
+
+
+def add_bias(signal: Floats, bias: Floats, one_minus_c: Floats) -> Floats:
+    """1 - c after a shared bias is added. `signal` and `bias` are the two inputs' variances, [2, ...]."""
+    signal, bias = np.sqrt(signal / (signal + bias)), np.sqrt(bias / (signal + bias))
+    overlap = signal[0] * signal[1]
+    mismatch = ((signal[0] - signal[1]) ** 2 + (bias[0] - bias[1]) ** 2) / 2
+    return np.where(overlap == 0, 0, overlap * one_minus_c) + mismatch
+
+
+def correlation_map(act: Any, c: Any, *, q: Any, weight_var: Any, bias_var: Any = 0, q2: Any = None) -> Any:
+    """The next layer's cosine between two inputs whose cosine is `c` and whose variances are `q` and `q2`.
+
+    `q2` defaults to `q`. The result is normalised by the next layer's variances, so `q` need not be a fixed
+    point.
+
+    >>> round(correlation_map("relu", 0.0, q=1, weight_var=2), 10)
+    0.3183098862
+    """
+    act = activation(act)
+    c, q = checks.correlations("c", c), checks.variances("q", q)
+    q2 = q if q2 is None else checks.variances("q2", q2)
+    weight_var, bias_var = checks.variances("weight_var", weight_var), checks.variances("bias_var", bias_var)
+    shape = checks.broadcast(c=c, q=q, q2=q2, weight_var=weight_var, bias_var=bias_var)[0].shape
+    squares = np.array([np.broadcast_to(integrals(act).expectation("square", v), shape) for v in (q, q2)])
+    with np.errstate(all="ignore"):
+        log_q, log_q2 = (np.maximum(np.log(v), -2 * LOG_Q_LIMIT) for v in (q, q2))
+        distance = integrals(act).distance(log_q, log_q2, 1 - c)
+        result = np.clip(1 - add_bias(weight_var * squares, bias_var, distance), -1, 1)
+    is_zero = (weight_var * squares + bias_var == 0).any(axis=0)
+    report_unanswered(is_zero, "An output is the zero vector, which has no cosine. Use positive variances.")
+    report_unanswered(np.isnan(result) & ~is_zero, unreachable(act))
+    return unwrap(result)
+
+
+def gain(act: Any, *, kind: str = "forward") -> float:
+    """The factor on the weights' standard deviation that undoes the activation at q = 1, as in torch.
+
+    Args:
+        kind: "forward" preserves the mean square, "backward" the gradient's, and "centered" the variance
+            about the mean. Except for rectifiers they differ, and none makes a deep stack critical: for
+            that, see `critical_point`.
+
+    >>> round(gain("tanh"), 9), round(gain("tanh", kind="backward"), 9)
+    (1.59253742, 1.467413592)
+    """
+    act = activation(act)
+    kind = checks.choice(
+        "kind", "centered" if kind == "centred" else kind, ("forward", "backward", "centered")
+    )
+    moment = act.slope_moment(1) if kind == "backward" else act.second_moment(1)
+    lost = act.mean(1) ** 2 if kind == "centered" else 0
+    if not 1e-9 * lost < moment - lost < np.inf:
+        cause = "jumps, so E[φ′²] is infinite" if moment == np.inf else "is constant, or nearly so"
+        raise NoAnswerError(f"{act} has no {kind} gain: it {cause}. Use kind='forward'.")
+    return float(np.sqrt(1 / (moment - lost)))
