@@ -25,11 +25,10 @@ def mean_squares(x: Scaled, tokens: int) -> Scaled:
 
 def read(x: Scaled, tokens: int) -> Reading:
     total, pairs = _pair_distances(by_example(x, tokens).values)
-    one_minus_c = jnp.minimum(total / pairs, 2)
     if tokens == 1:
-        return Reading(mean_squares(x, tokens), one_minus_c, None)
+        return Reading(mean_squares(x, tokens), total / pairs, None)
     totals, counts = jax.vmap(_pair_distances)(x.values.reshape(-1, tokens, x.values.shape[1]))
-    return Reading(mean_squares(x, tokens), one_minus_c, jnp.minimum(totals.sum() / counts.sum(), 2))
+    return Reading(mean_squares(x, tokens), total / pairs, totals.sum() / counts.sum())
 
 
 def _pair_distances(vectors: Array) -> tuple[Array, Array]:

@@ -92,7 +92,7 @@ def _check_dtype(dtype: Any) -> str:
 
 def _check_device(device: Any) -> Any:
     if device is None:
-        device = jax.config.jax_default_device or jax.local_devices()[0]
+        return jax.device_put(np.float32(0)).device  # honours jax.default_device
     if isinstance(device, jax.Device):
         return device
     match = (

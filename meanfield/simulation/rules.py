@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from meanfield.simulation.frames import squared_norms
 from meanfield.simulation.randomness import Randomness
-from meanfield.simulation.scaled import Scaled, add, multiply, power_of_two, rescale, values_at
+from meanfield.simulation.scaled import Scaled, add, larger, multiply, power_of_two, rescale, values_at
 from meanfield.simulation.step import Numbers, Pullback, Step, apply_steps
 
 
@@ -32,7 +32,7 @@ class Normalise:
 
     def apply(self, x: Scaled, numbers: Numbers, random: Randomness) -> tuple[Scaled, Pullback]:
         root_eps = next(numbers)
-        exponent = jnp.maximum(x.exponent, root_eps.exponent)
+        exponent = larger(x.exponent, root_eps.exponent)
         share, eps = power_of_two(2 * (x.exponent - exponent)), values_at(root_eps, exponent) ** 2
 
         def normalise(values: Array) -> Array:

@@ -81,12 +81,13 @@ class Sampler:
             return self._convert(trace, len(draws))
 
     def _convert(self, trace: Trace, count: int) -> Batch:
-        square, one_minus_c, one_minus_token_c = _join([_one_layer(trace.start), *trace.readings], count)
+        square, *distances = _join([_one_layer(trace.start), *trace.readings], count)
         log_q = _log(square)
         spoilt = np.logical_or.accumulate(np.isnan(log_q).any(-1), axis=1)
-        for array in (log_q, one_minus_c, one_minus_token_c):
-            if array is not None:
-                array[spoilt] = np.nan
+        log_q[spoilt] = np.nan
+        one_minus_c, one_minus_token_c = jax.tree.map(
+            lambda distance: np.where(spoilt, np.nan, np.minimum(distance, 2)), distances
+        )
         overflowed = spoilt[:, -1]
         dead = (np.isneginf(log_q) & np.isfinite(log_q[:, :1])).any((1, 2))
         log_gain = None

@@ -53,6 +53,11 @@ def rescale(values: Array, exponent: Array) -> Scaled:
     return Scaled(values * power_of_two(-shift), jnp.where((size == 0) & ~jnp.isnan(exponent), ZERO, moved))
 
 
+def larger(first: Array, second: Array) -> Array:
+    """The larger exponent, or NaN if either is. On large arrays, XLA's own maximum can drop a NaN."""
+    return jnp.where((first > second) | jnp.isnan(first), first, second)
+
+
 def values_at(x: Scaled, exponent: Array) -> Array:
     """The values of `x` restated for an exponent at least as large as its own."""
     return x.values * power_of_two(x.exponent - exponent)
@@ -63,7 +68,7 @@ def multiply(x: Scaled, factor: Scaled) -> Scaled:
 
 
 def add(x: Scaled, y: Scaled) -> Scaled:
-    exponent = jnp.maximum(x.exponent, y.exponent)
+    exponent = larger(x.exponent, y.exponent)
     return rescale(values_at(x, exponent) + values_at(y, exponent), exponent)
 
 
@@ -71,7 +76,8 @@ def by_example(x: Scaled, tokens: int) -> Scaled:
     """Each example's tokens laid end to end, under one exponent."""
     if tokens == 1:
         return x
-    exponent = x.exponent.reshape(-1, tokens).max(-1, keepdims=True)
+    exponents = x.exponent.reshape(-1, tokens)
+    exponent = jnp.where(jnp.isnan(exponents).any(-1), jnp.nan, exponents.max(-1))[:, None]
     return Scaled(values_at(x, exponent.repeat(tokens, 0)).reshape(len(exponent), -1), exponent)
 
 

@@ -15,7 +15,7 @@ from jax import Array
 
 from meanfield.simulation.frames import combine, coordinates, orthonormalise
 from meanfield.simulation.randomness import Randomness
-from meanfield.simulation.scaled import Scaled, add, multiply, rescale, values_at
+from meanfield.simulation.scaled import Scaled, add, larger, multiply, rescale, values_at
 from meanfield.simulation.step import Numbers, Pullback
 
 
@@ -27,7 +27,7 @@ class WeightFreeGaussian:
         weight_std, bias_std = next(numbers), next(numbers)
         # The bias is one more column of the matrix, so it costs no random numbers of its own.
         weighted = multiply(x, weight_std)
-        exponent = jnp.maximum(weighted.exponent, bias_std.exponent)
+        exponent = larger(weighted.exponent, bias_std.exponent)
         inputs = jnp.concatenate([values_at(weighted, exponent), values_at(bias_std, exponent)], axis=1)
         frame = orthonormalise(inputs)
         image = random.normal(len(frame), self.width)

@@ -1,0 +1,86 @@
+"""Neural Tangents' side of the benchmarks. It runs under the peer's own Python, and prints JSON."""
+
+import sys
+import time
+import types
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from measuring import report
+
+# This subpackage needs TensorFlow, and nothing here uses it.
+sys.modules["neural_tangents.experimental"] = types.ModuleType("neural_tangents.experimental")
+
+import neural_tangents as nt  # noqa: E402
+from neural_tangents import stax  # noqa: E402
+
+HERMITE_NODES = 100
+DIAGRAM_SIDE = 40
+NETWORKS = 20
+
+
+def sampling():
+    """Networks a second: tanh, width 1024, depth 50, two inputs, forward. Compilation is not counted."""
+    block = [stax.Elementwise(jnp.tanh), stax.Dense(1024, 1.5**0.5, 0.05**0.5)]
+    initialise, apply, _ = stax.serial(stax.Dense(1024), *block * 50)
+    inputs = jax.random.normal(jax.random.PRNGKey(1), (2, 16))
+    kernels = nt.monte_carlo_kernel_fn(initialise, apply, jax.random.PRNGKey(0), n_samples=[2, 2 + NETWORKS])
+    estimates = kernels(inputs, None, "nngp")
+    next(estimates).block_until_ready()
+    start = time.perf_counter()
+    kernel = next(estimates).block_until_ready()
+    report(rate=NETWORKS / (time.perf_counter() - start), q=float(jnp.diag(kernel).mean()))
+
+
+def newton(step, start):
+    """A fixed point of `step`."""
+
+    def improve(state):
+        x, _, count = state
+        value, slope = jax.jvp(step, (x,), (1.0,))
+        return x - (value - x) / (slope - 1), x, count + 1
+
+    def is_moving(state):
+        return (abs(state[0] - state[1]) > 1e-7) & (state[2] < 50)
+
+    return jax.lax.while_loop(is_moving, improve, (start, jnp.inf, 0))[0]
+
+
+def diagram():
+    """Cells a second: q, c and chi for tanh, by Newton's method. Compilation is not counted."""
+    jax.config.update("jax_enable_x64", True)
+    warnings.simplefilter("ignore")
+    tanh = stax.ElementwiseNumerical(jnp.tanh, HERMITE_NODES)[2]
+    gaussian = stax.Dense(1)[2]
+
+    def cell(weight_var, bias_var):
+        def product(q, c):
+            # The entry between two inputs only: the whole 2 x 2 matrix would cost the peer more.
+            kernel = gaussian(jnp.ones((1, 1)), jnp.ones((1, 1)), get=None)
+            kernel = kernel.replace(
+                nngp=jnp.full((1, 1), q * c), cov1=jnp.full(1, q), cov2=jnp.full(1, q), ntk=None
+            )
+            return weight_var * tanh(kernel).nngp[0, 0] + bias_var
+
+        def square(q):
+            kernel = gaussian(jnp.ones((1, 1)), None, get=None)
+            kernel = kernel.replace(nngp=jnp.full((1, 1), q), cov1=jnp.full(1, q), ntk=None)
+            return weight_var * tanh(kernel).cov1[0] + bias_var
+
+        q = newton(square, 1.0)
+        c = newton(lambda c: product(q, c) / q, 0.1)
+        return q, c, jax.grad(product, 1)(q, 1 - 1e-9) / q
+
+    row = jax.jit(jax.vmap(cell, (0, None)))
+    weight_var, bias_var = np.linspace(0.5, 4, DIAGRAM_SIDE), np.linspace(0.001, 0.5, DIAGRAM_SIDE)
+    jax.block_until_ready(row(weight_var, bias_var[0]))
+    start = time.perf_counter()
+    rows = jax.block_until_ready([row(weight_var, value) for value in bias_var])
+    seconds = time.perf_counter() - start
+    report(rate=DIAGRAM_SIDE**2 / seconds, corner=[float(field[-1]) for field in rows[-1]])
+
+
+if __name__ == "__main__":
+    {"sampling": sampling, "diagram": diagram}[sys.argv[1]]()

@@ -1,0 +1,72 @@
+"""One dense layer on fixed inputs and fixed, correlated cotangents, which `simulate` never supplies."""
+
+import jax
+import jax.extend
+import numpy as np
+import pytest
+from sampling_reference import SIGNIFICANCE, mismatches, unit_variance_matrices
+from scipy import stats
+
+from meanfield.simulation.explicit import LAWS
+from meanfield.simulation.randomness import Randomness, draw_key, seed_words, threefry
+from meanfield.simulation.scaled import Scaled, split
+from meanfield.simulation.weight_free import WeightFreeGaussian, WeightFreeOrthogonal
+
+DRAWS = 20_000
+STEPS = {"gaussian": WeightFreeGaussian, "orthogonal": WeightFreeOrthogonal}
+
+
+def over_draws(function):
+    """Compile `function(random, *arguments)` to run on many draws."""
+
+    def one(draw, *arguments):
+        return function(Randomness(draw_key(seed_words(0), draw), 1, "float32"), *arguments)
+
+    run = jax.jit(lambda draws, *arguments: jax.vmap(lambda draw: one(draw, *arguments))(draws))
+    return lambda *arguments: jax.device_get(run(np.arange(DRAWS, dtype=np.uint32), *arguments))
+
+
+def joint_statistics(outputs, pulled):
+    both = np.concatenate([outputs[..., :3], pulled[..., :3]], axis=1)
+    inner, first = both @ both.mT, both[..., 0]
+    pairs = zip(*np.triu_indices(both.shape[1]), strict=True)
+    return {f"inner {i} {j}": inner[:, i, j] for i, j in pairs} | dict(enumerate(first.T))
+
+
+@pytest.mark.parametrize("law", STEPS)
+@pytest.mark.parametrize(("vectors", "fan_in", "width"), [(2, 3, 3), (2, 6, 4), (4, 6, 7)])
+def test_forward_and_backward_come_from_one_matrix(law, vectors, fan_in, width):
+    def layer(random, x, d):
+        numbers = iter([split([1.0], "float32"), split([0.0], "float32")])
+        output, pullback = STEPS[law](width).apply(x, numbers, random)
+        return output, pullback(d)
+
+    sample, random = over_draws(layer), np.random.default_rng(0)
+    x, d = (random.normal(size=(vectors, n)) + random.normal(size=n) for n in (fan_in, width))
+    equal, with_zero = np.zeros(vectors, int), np.arange(vectors)[:, None] > 0
+    for inputs, cotangents in [(x, d), (x[equal], d), (x * with_zero, d[equal])]:
+        scaled: tuple[Scaled, Scaled] = sample(split(inputs, "float32"), split(cotangents, "float32"))
+        outputs, pulled = (values * 2.0 ** exponent.astype(float) for values, exponent in scaled)
+        np.testing.assert_allclose(cotangents @ outputs.mT, pulled @ inputs.T, atol=1e-4)
+        matrices = unit_variance_matrices(random, law, DRAWS, fan_in, width)
+        expected = joint_statistics(inputs @ matrices, cotangents @ matrices.mT)
+        assert not mismatches(joint_statistics(outputs, pulled), expected)
+
+
+@pytest.mark.parametrize(
+    ("law", "distribution"),
+    [
+        ("gaussian", stats.norm()),
+        ("uniform", stats.uniform(-(3**0.5), 12**0.5)),
+        ("truncated_normal", stats.truncnorm(-2, 2, scale=1 / 0.8796256610)),
+    ],
+)
+def test_entries_follow_their_law(law, distribution):
+    entries = over_draws(lambda random: LAWS[law](random, 4, 5))()
+    assert stats.kstest(entries.ravel(), distribution.cdf).pvalue > SIGNIFICANCE
+
+
+def test_the_cipher_is_jaxs_own():
+    words = np.random.default_rng(0).integers(2**32, size=202, dtype=np.uint32)
+    ours = threefry((words[:1], words[1:2]), (words[2:102], words[102:]))
+    np.testing.assert_array_equal(np.concatenate(ours), jax.extend.random.threefry_2x32(words[:2], words[2:]))

@@ -1,0 +1,82 @@
+"""The measured phase diagram."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import meanfield as mf
+
+SIZE = {"width": 256, "depth": 20, "draws": 32}
+
+
+def test_relu_ends_at_two_whatever_the_bias():
+    weight_var = np.array([1.5, 1.9, 2.1, 2.5])
+    diagram = mf.simulate_phase_diagram("ReLU", weight_var=weight_var, bias_var=[0, 0.1], **SIZE)
+    assert (diagram.activation, diagram.chi.shape, diagram.boundary.shape) == ("relu", (2, 4), (2,))
+    # The log of the gain is normal with variance 5 / width a block, so its median is low by half that.
+    typical = np.exp(-2.5 / 256)
+    assert (abs(diagram.chi - typical * weight_var / 2) < 4.5 * diagram.chi_stderr).all()
+    assert (abs(diagram.boundary - 2 / typical) < 4.5 * diagram.boundary_stderr).all()
+    assert (diagram.boundary_stderr < 0.03).all()
+
+
+def test_cells_are_simulations_and_the_order_of_the_grid_is_free():
+    grid = {"bias_var": 0.05, "q0": 0.57, "seed": 3, **SIZE}
+    diagram = mf.simulate_phase_diagram("tanh", weight_var=[2.0, 1.5, 1.75], **grid)
+    ascending = mf.simulate_phase_diagram("tanh", weight_var=[1.5, 1.75, 2.0], **grid)
+    assert diagram.boundary == ascending.boundary
+    np.testing.assert_allclose(np.interp(diagram.boundary, ascending.weight_var, ascending.chi[0]), 1)
+    assert abs(diagram.boundary - 1.7609546396) < 4.5 * diagram.boundary_stderr
+
+    net = mf.mlp("tanh", depth=20, width=256, weight_var=1.5, bias_var=0.05)
+    samples = mf.simulate(net, q0=0.57, draws=32, seed=3)
+    for name in ("q", "c"):
+        last = getattr(samples, name)[:, -1]
+        np.testing.assert_allclose(getattr(diagram, name)[0, 1], last.mean(), rtol=1e-12)
+        np.testing.assert_allclose(getattr(diagram, f"{name}_stderr")[0, 1], stats.sem(last), rtol=1e-9)
+
+
+def test_the_error_bars_match_the_scatter_between_seeds():
+    runs = [
+        mf.simulate_phase_diagram("tanh", weight_var=[1, 3], bias_var=0.05, seed=seed, **SIZE)
+        for seed in range(60)
+    ]
+    low, high = stats.chi2(59).ppf([1e-5, 1 - 1e-5]) / 59
+    for name in ("boundary", "chi"):
+        scatter = np.var([getattr(run, name) for run in runs], axis=0, ddof=1)
+        ratio = scatter / np.mean([getattr(run, f"{name}_stderr") ** 2 for run in runs], axis=0)
+        assert ((low < ratio) & (ratio < high)).all()
+
+
+@pytest.mark.parametrize("weight_var", [[0.5, 1.0], [3.0, 4.0]])
+def test_a_boundary_outside_the_grid_is_nan(weight_var):
+    with pytest.warns(mf.NoAnswerWarning, match="Widen"):
+        diagram = mf.simulate_phase_diagram("relu", weight_var=weight_var, bias_var=0, **SIZE)
+    assert np.isnan(diagram.boundary).all()
+    assert np.isnan(diagram.boundary_stderr).all()
+    assert np.isfinite(diagram.chi).all()
+
+
+def test_lost_draws_are_counted_and_keep_their_side():
+    # x³ runs to zero or to infinity, and its exponent triples with every block.
+    with pytest.warns(mf.LostDrawsWarning, match="64 overflowed"):
+        diagram = mf.simulate_phase_diagram("x^3", weight_var=[0.001, 10], **SIZE)
+    assert diagram.overflowed.tolist() == [[32, 32]]
+    assert diagram.chi.tolist() == [[0, np.inf]]
+    assert np.isnan(diagram.q).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"weight_var": [-1, 2]}, "weight_var is a variance"),
+        ({"bias_var": [[0, 1]]}, "bias_var is an axis"),
+        ({"depth": 0}, "depth must be"),
+        ({"draws": 1}, "draws must be a whole number, 2 or more"),
+        ({"q0": np.nan}, "q0 must be finite"),
+        ({"weight_var": np.ones(3000), "bias_var": np.ones(3000)}, "networks; the limit"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.simulate_phase_diagram("tanh", **{"weight_var": [1, 2], "bias_var": 0, **SIZE, **arguments})
