@@ -7,14 +7,6 @@ import numpy as np
 from meanfield.checks import Floats
 
 
-def log_mean_exp(logs: Floats) -> Floats:
-    """The log of the mean over the last axis. Several times faster than SciPy's on short axes."""
-    with np.errstate(all="ignore"):
-        logs = np.ascontiguousarray(np.moveaxis(logs, -1, 0))
-        largest = np.nan_to_num(logs.max(0), neginf=0)
-        return largest + np.log(np.exp(logs - largest).mean(0))
-
-
 class RunningMean:
     """The mean over draws and its standard error, gathered a batch at a time."""
 

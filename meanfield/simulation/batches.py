@@ -14,7 +14,8 @@ from meanfield.layers import Attention, Block
 from meanfield.network import Network, walk
 from meanfield.simulation.options import Options
 from meanfield.simulation.program import can_skip_weights, dense_layers, distinct_blocks
-from meanfield.simulation.sampler import Batch, Sampler
+from meanfield.simulation.sampler import Sampler
+from meanfield.simulation.summary import Summary
 from meanfield.start import DataStart, Start
 
 MAX_DRAW_BYTES = 2**33
@@ -26,7 +27,7 @@ CPU_BATCH_BYTES = 2**22  # a CPU is fastest while a block's arrays stay in its c
 # Generous counts of the temporaries that the compiler keeps of each kind of array.
 _VECTOR_COPIES = 6
 _MATRIX_COPIES = 4
-_HOST_BYTES_PER_READING = 64
+_BYTES_PER_READING = 64
 
 
 class Schedule(NamedTuple):
@@ -79,7 +80,7 @@ def _bytes_per_draw(net: Network, start: Start, options: Options) -> tuple[int, 
     itemsize = np.dtype(options.dtype).itemsize
     working = itemsize * max(_block_size(*block, start) for block in blocks)
     kept = itemsize * vectors * sum(net.widths) if options.gradients else 0
-    readings = _HOST_BYTES_PER_READING * (len(net.widths) * (start.examples + 1) + vectors**2)
+    readings = _BYTES_PER_READING * (len(net.widths) * (start.examples + 1) + vectors**2)
     return working, working + kept + readings
 
 
@@ -98,7 +99,7 @@ def _block_size(block: Block, width: int, weight_free: bool, start: Start) -> in
 
 def run_batches(
     samplers: Iterable[Sampler], draws: int, schedule: Schedule, progress: tqdm
-) -> Iterator[tuple[range, Batch]]:
+) -> Iterator[tuple[range, Summary]]:
     """Every sampler's draws in turn, in order, a batch at a time."""
     size = schedule.batch_size
     jobs = (
@@ -106,9 +107,9 @@ def run_batches(
         for sampler in samplers
         for first in range(0, draws, size)
     )
-    running: deque[tuple[range, Future[Batch]]] = deque()
+    running: deque[tuple[range, Future[Summary]]] = deque()
 
-    def finish_oldest() -> tuple[range, Batch]:
+    def finish_oldest() -> tuple[range, Summary]:
         indices, future = running.popleft()
         batch = future.result()
         progress.update(len(indices))

@@ -14,11 +14,13 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError, report_unanswered
 from meanfield.network import mlp
 from meanfield.results import Result
-from meanfield.simulation.averages import RunningMean, log_mean_exp
+from meanfield.simulation.averages import RunningMean
 from meanfield.simulation.batches import check_result_size, plan_batches, progress_bar, run_batches
 from meanfield.simulation.layerwise import report_lost
 from meanfield.simulation.options import check_options
-from meanfield.simulation.sampler import Batch, Sampler
+from meanfield.simulation.sampler import Sampler
+from meanfield.simulation.scaled import as_float64, logarithm
+from meanfield.simulation.summary import Summary
 from meanfield.start import check_start
 
 MAX_NETWORKS = 100_000_000
@@ -154,24 +156,23 @@ def simulate_phase_diagram(
     )
 
 
-def _measure_cell(batches: Iterator[Batch], depth: int) -> _Cell:
+def _measure_cell(batches: Iterator[Summary], depth: int) -> _Cell:
     q, c, dead, overflowed, rates = RunningMean(()), RunningMean(()), 0, 0, []
     for batch in batches:
         kept = ~(batch.dead | batch.overflowed)
-        with np.errstate(over="ignore", under="ignore"):
-            q.add(np.exp(log_mean_exp(batch.log_q[kept, -1])))
-        c.add(1 - batch.one_minus_c[kept, -1])
-        dead, overflowed = dead + batch.dead.sum(), overflowed + batch.overflowed.sum()
+        q.add(as_float64(batch.q)[kept, -1])
+        c.add(1 - np.asarray(batch.one_minus_c[kept, -1], np.float64))
+        dead, overflowed = dead + int(batch.dead.sum()), overflowed + int(batch.overflowed.sum())
         rates.append(_rates(batch, depth))
     return _Cell(q.mean, q.stderr, c.mean, c.stderr, dead, overflowed, np.concatenate(rates))
 
 
-def _rates(batch: Batch, depth: int) -> Floats:
+def _rates(batch: Summary, depth: int) -> Floats:
     """A median needs only the side that an overflowed draw is on: whether its variance grew or shrank."""
-    assert batch.log_grad_gain is not None
-    rates = batch.log_grad_gain[:, depth // 2] / (depth - depth // 2)
-    last_finite = (~np.isnan(batch.log_q)).sum(1, keepdims=True) - 1
-    grew = np.take_along_axis(batch.log_q, last_finite, 1)[:, 0] >= batch.log_q[:, 0]
+    assert batch.halfway_gain is not None
+    rates, log_q = logarithm(batch.halfway_gain) / (depth - depth // 2), logarithm(batch.q)
+    last_finite = (~np.isnan(log_q)).sum(1, keepdims=True) - 1
+    grew = np.take_along_axis(log_q, last_finite, 1) >= log_q[:, :1]
     return np.where(np.isnan(rates), np.where(grew, np.inf, -np.inf), rates)
 
 

@@ -11,10 +11,12 @@ from meanfield.checks import Floats
 from meanfield.errors import AccuracyWarning, LostDrawsWarning, warn
 from meanfield.network import Network, check_network
 from meanfield.results import Result
-from meanfield.simulation.averages import RunningMean, log_mean_exp
+from meanfield.simulation.averages import RunningMean
 from meanfield.simulation.batches import check_result_size, plan_batches, progress_bar, run_batches
 from meanfield.simulation.options import check_options
 from meanfield.simulation.sampler import Sampler
+from meanfield.simulation.scaled import as_float64, logarithm
+from meanfield.simulation.summary import Summary
 from meanfield.start import GaussianStart, Start, check_start
 
 
@@ -116,49 +118,51 @@ def simulate(
     )
     progress = checks.flag("progress", progress)
     has_tokens = net.tokens is not None
-    shape = (draws, net.depth + 1)
-    fields = 4 + 2 * has_tokens + 2 * options.gradients
-    check_result_size(8 * fields * draws * (net.depth + 1), "Use fewer draws, or a smaller depth.")
+    names = ["q", "log_q", "c", "one_minus_c"]
+    names += ["token_c", "one_minus_token_c"] * has_tokens + [
+        "grad_gain",
+        "log_grad_gain",
+    ] * options.gradients
+    check_result_size(8 * len(names) * draws * (net.depth + 1), "Use fewer draws, or a smaller depth.")
     schedule = plan_batches(net, start, options, draws)
 
-    log_q, one_minus_c = np.empty(shape), np.empty(shape)
-    one_minus_token_c = np.full(shape, np.nan) if has_tokens else None
-    log_grad_gain = np.empty(shape) if options.gradients else None
-    dead, overflowed = np.empty(draws, bool), np.empty(draws, bool)
+    fields: dict[str, Any] = {name: np.empty((draws, net.depth + 1)) for name in names}
+    fields |= {name: np.empty(draws, bool) for name in ("dead", "overflowed")}
     kernel = RunningMean((start.examples * start.tokens,) * 2)
     with progress_bar(progress, draws, "Sampling") as bar:
         for indices, batch in run_batches([Sampler(net, start, options)], draws, schedule, bar):
-            rows = slice(indices.start, indices.stop)
-            log_q[rows], one_minus_c[rows] = log_mean_exp(batch.log_q), batch.one_minus_c
-            dead[rows], overflowed[rows] = batch.dead, batch.overflowed
-            kernel.add(batch.kernel[~batch.overflowed])
-            if one_minus_token_c is not None and batch.one_minus_token_c is not None:
-                one_minus_token_c[rows] = batch.one_minus_token_c
-            if log_grad_gain is not None and batch.log_grad_gain is not None:
-                log_grad_gain[rows] = log_mean_exp(batch.log_grad_gain)
+            _store(batch, {name: array[indices.start : indices.stop] for name, array in fields.items()})
+            kernel.add(as_float64(batch.kernel)[~batch.overflowed])
 
     floor = rounding_floor(options.dtype, net.depth)
-    _warn_of_unresolved_start(start, one_minus_c, floor, options.dtype)
-    report_lost(int(dead.sum()), int(overflowed.sum()), draws, "See .dead and .overflowed before averaging.")
-    with np.errstate(over="ignore", under="ignore"):
-        return Simulation(
-            q=np.exp(log_q),
-            log_q=log_q,
-            c=1 - one_minus_c,
-            one_minus_c=one_minus_c,
-            token_c=None if one_minus_token_c is None else 1 - one_minus_token_c,
-            one_minus_token_c=one_minus_token_c,
-            grad_gain=None if log_grad_gain is None else np.exp(log_grad_gain),
-            log_grad_gain=log_grad_gain,
-            kernel=kernel.mean,
-            kernel_stderr=kernel.stderr,
-            dead=dead,
-            overflowed=overflowed,
-            one_minus_c_floor=floor,
-            method=options.method,
-            dtype=options.dtype,
-            device=options.device_name,
-        )
+    _warn_of_unresolved_start(start, fields["one_minus_c"], floor, options.dtype)
+    lost = int(fields["dead"].sum()), int(fields["overflowed"].sum())
+    report_lost(*lost, draws, "See .dead and .overflowed before averaging.")
+    for optional in ("token_c", "one_minus_token_c", "grad_gain", "log_grad_gain"):
+        fields.setdefault(optional, None)
+    return Simulation(
+        **fields,
+        kernel=kernel.mean,
+        kernel_stderr=kernel.stderr,
+        one_minus_c_floor=floor,
+        method=options.method,
+        dtype=options.dtype,
+        device=options.device_name,
+    )
+
+
+def _store(batch: Summary, rows: dict[str, Any]) -> None:
+    """Write a batch into its rows of the results."""
+    rows["dead"][:], rows["overflowed"][:] = batch.dead, batch.overflowed
+    for name, size in (("q", batch.q), ("grad_gain", batch.grad_gain)):
+        if size is not None:
+            rows[f"log_{name}"][:] = logarithm(size)
+            with np.errstate(over="ignore", under="ignore"):
+                np.exp(rows[f"log_{name}"], out=rows[name])
+    for name, distance in (("c", batch.one_minus_c), ("token_c", batch.one_minus_token_c)):
+        if name in rows:
+            rows[f"one_minus_{name}"][:] = np.nan if distance is None else distance  # one token makes no pair
+            np.subtract(1, rows[f"one_minus_{name}"], out=rows[name])
 
 
 def rounding_floor(dtype: str, depth: int) -> float:

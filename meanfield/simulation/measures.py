@@ -16,19 +16,20 @@ class Reading(NamedTuple):
     one_minus_token_c: Array | None
 
 
-def mean_squares(x: Scaled, tokens: int) -> Scaled:
+def example_norms(x: Scaled, tokens: int) -> Scaled:
+    """Each example's squared norm."""
     examples = by_example(x, tokens)
-    return Scaled(
-        squared_norms(examples.values)[:, 0] / examples.values.shape[1], 2 * examples.exponent[:, 0]
-    )
+    return Scaled(squared_norms(examples.values)[:, 0], 2 * examples.exponent[:, 0])
 
 
 def read(x: Scaled, tokens: int) -> Reading:
+    norms, width = example_norms(x, tokens), x.values.shape[1]
+    square = Scaled(norms.values / (tokens * width), norms.exponent)
     total, pairs = _pair_distances(by_example(x, tokens).values)
     if tokens == 1:
-        return Reading(mean_squares(x, tokens), total / pairs, None)
-    totals, counts = jax.vmap(_pair_distances)(x.values.reshape(-1, tokens, x.values.shape[1]))
-    return Reading(mean_squares(x, tokens), total / pairs, totals.sum() / counts.sum())
+        return Reading(square, total / pairs, None)
+    totals, counts = jax.vmap(_pair_distances)(x.values.reshape(-1, tokens, width))
+    return Reading(square, total / pairs, totals.sum() / counts.sum())
 
 
 def _pair_distances(vectors: Array) -> tuple[Array, Array]:

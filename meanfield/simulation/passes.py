@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from meanfield.simulation.frames import combine
-from meanfield.simulation.measures import Reading, covariance, mean_squares, read
+from meanfield.simulation.measures import Reading, covariance, example_norms, read
 from meanfield.simulation.program import Pattern
 from meanfield.simulation.randomness import Randomness, draw_key
 from meanfield.simulation.scaled import Scaled, rescale
@@ -86,37 +86,37 @@ def backward(
     pattern: Pattern,
     tokens: int,
 ) -> tuple[Scaled, Scaled]:
-    """The cotangent at a segment's input, and the mean square of the one at each block's input."""
+    """The cotangent at a segment's input, and the squared norm of the one at each block's input."""
 
     def cycle(
         d: Scaled, key: Array, inputs: list[Scaled], numbers: Scaled, layer: Array
     ) -> tuple[Scaled, Any]:
-        remaining, squares = _each(numbers), []
+        remaining, norms = _each(numbers), []
         pullbacks = [
             apply_steps(steps, x, remaining, Randomness(key, layer + offset, x.values.dtype))[1]
             for offset, (steps, x) in enumerate(zip(pattern, inputs, strict=True))
         ]
         for pullback in reversed(pullbacks):
             d = pullback(d)
-            squares.append(mean_squares(d, tokens))
-        return d, squares[::-1]
+            norms.append(example_norms(d, tokens))
+        return d, norms[::-1]
 
     def batch_cycle(d: Scaled, slices: tuple[list[Scaled], Scaled, Array]) -> tuple[Scaled, Any]:
         return jax.vmap(cycle, (0, 0, 0, None, None))(d, keys, *slices)
 
     slices = (inputs, numbers, _cycle_starts(first, numbers, pattern))
-    cotangent, squares = _repeat(batch_cycle, cotangent, slices, reverse=True)
-    return cotangent, _interleave(squares)
+    cotangent, norms = _repeat(batch_cycle, cotangent, slices, reverse=True)
+    return cotangent, _interleave(norms)
 
 
 @partial(jax.jit, static_argnames="tokens")
 def last_layer(keys: Array, x: Scaled, beyond: Array, *, tokens: int) -> tuple[Scaled, Scaled, Scaled]:
-    """The output's covariance, Gaussian cotangents drawn as block `beyond`, and their mean squares."""
+    """The output's covariance, Gaussian cotangents drawn as block `beyond`, and their squared norms."""
 
     def one(key: Array, x: Scaled) -> tuple[Scaled, Scaled, Scaled]:
         values = Randomness(key, beyond, x.values.dtype).normal(*x.values.shape)
         cotangent = Scaled(values, jnp.zeros_like(x.exponent))
-        return covariance(x), cotangent, mean_squares(cotangent, tokens)
+        return covariance(x), cotangent, example_norms(cotangent, tokens)
 
     return jax.vmap(one)(keys, x)
 

@@ -3,11 +3,14 @@
 Scaling by a power of two is exact, so the digits are those that plain arithmetic would give.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from meanfield.checks import Floats
 
 ZERO = -1e30  # the exponent of a zero vector: anything added to it outweighs it
 LIMIT = 2.0**24  # float32 stops counting whole numbers here
@@ -27,6 +30,19 @@ def split(values: Any, dtype: Any) -> Scaled:
     exponent = np.frexp(largest)[1]
     parts: Any = np.ldexp(values, -exponent).astype(dtype), np.where(largest, exponent, ZERO).astype(dtype)
     return Scaled(*parts)
+
+
+def logarithm(x: Scaled) -> Floats:
+    """On the host, in float64."""
+    with np.errstate(divide="ignore"):
+        return np.log(x.values, dtype=np.float64) + np.multiply(x.exponent, math.log(2), dtype=np.float64)
+
+
+def as_float64(x: Scaled) -> Floats:
+    """On the host. What float64 cannot hold becomes 0 or infinite."""
+    with np.errstate(all="ignore"):
+        values = np.ldexp(np.asarray(x.values, np.float64), np.clip(x.exponent, -9999, 9999).astype(np.int32))
+    return np.where(np.isnan(x.exponent), np.nan, values)
 
 
 def _layout(dtype: Any) -> tuple[Any, int, int]:

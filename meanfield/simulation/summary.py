@@ -1,0 +1,66 @@
+"""From a batch's readings to what the host needs. Done on the host, this would hold back a GPU."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from meanfield.simulation.measures import Reading
+from meanfield.simulation.scaled import Scaled, values_at
+
+
+class Summary(NamedTuple):
+    """Per-layer fields are [draws, layers]. They are NaN from an overflow on."""
+
+    q: Scaled
+    one_minus_c: Array
+    one_minus_token_c: Array | None
+    grad_gain: Scaled | None
+    halfway_gain: Scaled | None  # [draws, examples]: each example's own, at layer depth // 2
+    kernel: Scaled  # [draws, vectors, vectors]
+    dead: Array  # [draws]
+    overflowed: Array  # [draws]
+
+
+@jax.jit
+def summarise(
+    start: Reading, readings: list[Reading], kernel: Scaled, backward: tuple[list[Scaled], Scaled] | None
+) -> Summary:
+    """`backward` holds the cotangents' squared norms: at each block's input, and at the output."""
+    square, *distances = _join([_one_layer(start), *readings])
+    spoilt = jnp.isnan(square.exponent).any(-1)
+    overflowed = spoilt[:, -1]
+    dead = ((square.values == 0) & (square.values[:, :1] > 0)).any((1, 2))
+    mean_gain = halfway_gain = None
+    if backward is not None:
+        norms = _join([*backward[0], _one_layer(backward[1])])
+        # The output's exponent is 0, so the exponents need no division.
+        ratios = jnp.where(overflowed[:, None, None], jnp.nan, norms.values / norms.values[:, -1:])
+        gain = Scaled(ratios, norms.exponent)
+        spoilt_gain = jnp.isnan(gain.exponent).any(-1) | overflowed[:, None]
+        overflowed = spoilt_gain[:, 0]
+        dead |= (gain.values[:, 0] == 0).all(-1)
+        mean_gain = _mean_over_examples(gain, spoilt_gain)
+        halfway_gain = jax.tree.map(lambda part: part[:, (part.shape[1] - 1) // 2], gain)
+    one_minus_c, one_minus_token_c = jax.tree.map(
+        lambda distance: jnp.where(spoilt, jnp.nan, jnp.where(distance > 2, 2, distance)), distances
+    )
+    q = _mean_over_examples(square, spoilt)
+    return Summary(
+        q, one_minus_c, one_minus_token_c, mean_gain, halfway_gain, kernel, dead & ~overflowed, overflowed
+    )
+
+
+def _mean_over_examples(x: Scaled, spoilt: Array) -> Scaled:
+    exponent = x.exponent.max(-1, keepdims=True)
+    return Scaled(jnp.where(spoilt, jnp.nan, values_at(x, exponent).mean(-1)), exponent[..., 0])
+
+
+def _one_layer(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[None], tree)
+
+
+def _join(stretches: list[Any]) -> Any:
+    """Stretches of [layers, draws, ...] as one tree of [draws, layers, ...]."""
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts).swapaxes(0, 1), *stretches)
