@@ -20,13 +20,18 @@ from meanfield.theory.critical import CriticalPoint, critical_point, marginal_po
 from meanfield.theory.diagram import PhaseDiagram, phase_diagram
 from meanfield.theory.fixed_points import FixedPoint, VarianceFixedPoint, fixed_point, variance_fixed_points
 from meanfield.theory.maps import correlation_map, gain, variance_map
+from meanfield.theory.propagation import Propagation, propagate
 
 if TYPE_CHECKING:
     from meanfield import symbolic
+    from meanfield.comparison import Comparison, Match, compare
     from meanfield.simulation import SimulatedPhaseDiagram, Simulation, simulate, simulate_phase_diagram
 
 # These load JAX or SymPy, so they are imported on first use.
 _LAZY = {
+    "Comparison": "comparison",
+    "Match": "comparison",
+    "compare": "comparison",
     "SimulatedPhaseDiagram": "simulation",
     "Simulation": "simulation",
     "simulate": "simulation",

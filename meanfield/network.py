@@ -96,6 +96,10 @@ def walk(block: Block) -> Iterator[Layer]:
             yield from walk(layer.branch)
 
 
+def distinct_layers(net: Network) -> set[Layer]:
+    return {layer for block in {id(block): block for block in net.blocks}.values() for layer in walk(block)}
+
+
 def check_network(net: Any) -> Network:
     if not isinstance(net, Network):
         raise InputError(f"net must be a Network; got {type(net).__name__}. Build one with mlp or Network.")

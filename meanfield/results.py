@@ -1,4 +1,4 @@
-"""What every result shares: readable printing and conversion to plain data."""
+"""What every result shares: readable printing, summaries and conversion to plain data."""
 
 import dataclasses
 import html
@@ -6,6 +6,10 @@ import math
 from typing import Any
 
 import numpy as np
+
+from meanfield.checks import Floats
+
+QUANTITIES = ("q", "one_minus_c", "one_minus_token_c", "grad_gain")
 
 
 def unwrap(array: Any) -> Any:
@@ -27,6 +31,46 @@ def plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def summarise_logs(logs: Floats) -> dict[str, Floats]:
+    """The logs of each layer's mean, standard error, median and quantiles, from logs [draws, layers]."""
+    if len(logs) < 2:
+        logs = np.full((2, logs.shape[1]), np.nan)
+    with np.errstate(all="ignore"):
+        top = np.nan_to_num(logs.max(axis=0), neginf=0)
+        values = np.exp(logs - top)
+        low, median, high = np.quantile(logs, [0.05, 0.5, 0.95], axis=0, method="inverted_cdf")
+        stderr = top + np.log(values.std(axis=0, ddof=1) / math.sqrt(len(logs)))
+        return {
+            "mean": top + np.log(values.mean(axis=0)),
+            "stderr": stderr,
+            "median": median,
+            "low": low,
+            "high": high,
+        }
+
+
+def log_field(result: Any, name: str) -> Floats | None:
+    if name in ("q", "grad_gain"):
+        return getattr(result, f"log_{name}")
+    with np.errstate(divide="ignore"):
+        return None if getattr(result, name) is None else np.log(getattr(result, name))
+
+
+def format_log(log: float, digits: int) -> str:
+    """A number given by its log, which may lie beyond float64's range."""
+    if not math.isfinite(log) or abs(log) < 700:
+        return f"{math.exp(log):.{digits}g}"
+    power, rest = divmod(log / math.log(10), 1)
+    return f"{10**rest:.{digits}g}e{power:+.0f}"
+
+
+def format_table(rows: list[list[str]]) -> str:
+    """Aligned columns: the first to the left, the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
 def _describe(value: Any) -> str:

@@ -38,7 +38,12 @@ def activation(act: Any, *, kinks: Any = None, **parameters: float) -> Activatio
     if isinstance(act, Activation):
         return act
     known = tuple(checks.reals("kinks", () if kinks is None else kinks, max_size=_MAX_KINKS).ravel().tolist())
-    if isinstance(act, str) or ("sympy" in sys.modules and isinstance(act, sys.modules["sympy"].Basic)):
+    if isinstance(act, str):
+        return _from_formula(act, known)
+    if "sympy" in sys.modules and isinstance(act, sys.modules["sympy"].Basic):
+        from meanfield.activations.conversion import check_size
+
+        check_size(act)  # before the cache hashes it
         return _from_formula(act, known)
     if isinstance(act, type):
         raise InputError(f"The activation {act.__name__} is a class. Give an instance, a function or a name.")

@@ -21,10 +21,10 @@ class Rectifier(Integrals):
 
     def __init__(self, shape: Shape, slopes: Slopes) -> None:
         super().__init__(shape)
-        self._slopes = slopes
+        self.slopes = slopes
 
     def moments(self, q: Floats) -> Moments:
-        (left, right), base = self._slopes, self._slopes.mean_square
+        (left, right), base = self.slopes, self.slopes.mean_square
         zero = np.zeros_like(q)
         return Moments(
             mean=(right - left) * np.sqrt(q / (2 * np.pi)),
@@ -34,7 +34,7 @@ class Rectifier(Integrals):
             rise=zero + base,
             slope_square=zero + base,
             mean_slope=zero + (left + right) / 2,
-            residual=zero + base * self._slopes.bend,
+            residual=zero + base * self.slopes.bend,
             margin=zero,
             rise_scale=zero + base,
             reach=zero + 9,
@@ -43,11 +43,11 @@ class Rectifier(Integrals):
         )
 
     def _sample_patch(self, y: Floats, t: Floats) -> tuple[Floats, float]:
-        values = self._slopes.mean_square * self._slopes.bend * (1 - rectifier_loss(t**2))
+        values = self.slopes.mean_square * self.slopes.bend * (1 - rectifier_loss(t**2))
         return np.tile(values, (len(y), 1)), 0.0
 
     def _distance(self, y1: Floats, y2: Floats, one_minus_c: Floats) -> Floats:
-        return one_minus_c * (1 - self._slopes.bend * rectifier_loss(one_minus_c))
+        return one_minus_c * (1 - self.slopes.bend * rectifier_loss(one_minus_c))
 
 
 class Sine(Integrals):

@@ -42,7 +42,7 @@ class Integrals:
     def _sample_patch(self, y: Floats, t: Floats) -> tuple[Floats, float]:
         return sample_patch(self.shape, self.moments(np.exp(y)), y, t)
 
-    def _screen(self, values: Floats, error: Floats, what: str) -> Floats:
+    def screen(self, values: Floats, error: Floats, what: str) -> Floats:
         """Warn of integrals that missed the tolerance, and turn hopeless ones into NaN."""
         values = np.where(error < _HOPELESS, values, np.nan)
         if (missed := (error > self.shape.tolerance) & (error < _HOPELESS)).any():
@@ -69,7 +69,7 @@ class Integrals:
         distinct, index = np.unique(q[is_left], return_inverse=True)
         moments = self.moments(distinct)
         error = moments.slope_error if field == "slope_square" else moments.value_error
-        result[is_left] = self._screen(getattr(moments, field), error, "Gaussian integral")[index]
+        result[is_left] = self.screen(getattr(moments, field), error, "Gaussian integral")[index]
         return result
 
     def _at_zero(self, field: str) -> float:
@@ -127,7 +127,7 @@ class Integrals:
             halves = np.array_split(np.arange(len(one_minus_c)), 2)
             return np.concatenate([self._unequal_distance(q[:, half], one_minus_c[half]) for half in halves])
         pairs, moments = pairs.reshape(q.shape), self.moments(distinct)
-        usable = (~np.isnan(self._screen(moments.square, moments.value_error, "Gaussian integral")))[
+        usable = (~np.isnan(self.screen(moments.square, moments.value_error, "Gaussian integral")))[
             pairs
         ].all(axis=0)
         result = sum_distance(self.shape, distinct, moments, pairs, one_minus_c)
@@ -141,4 +141,4 @@ class Integrals:
         for part in np.array_split(left, len(left) // 64 + 1) if len(left) else ():
             chosen = Moments(*(field[pairs[:, part]] for field in moments))
             result[part], error[part] = integrate_distance(self.shape, q[:, part], chosen, one_minus_c[part])
-        return self._screen(np.where(usable, result, np.nan), error, "two-input integral")
+        return self.screen(np.where(usable, result, np.nan), error, "two-input integral")

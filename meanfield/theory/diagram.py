@@ -10,15 +10,17 @@ from meanfield import checks
 from meanfield.activations import Activation, activation
 from meanfield.activations.base import integrals
 from meanfield.checks import Floats
-from meanfield.theory import critical_line
+from meanfield.theory import blocks, critical_line
+from meanfield.theory.block_maps import BlockMaker
 from meanfield.theory.critical import marginal_points
-from meanfield.theory.fixed_points import BlockMaker, FixedPoint, check_subject, describe_limit
+from meanfield.theory.fixed_points import FixedPoint, check_subject, describe_limit
 from meanfield.theory.phases import solve_cells
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _DEFAULT_POINTS = 301
+_DEFAULT_BLOCK_POINTS = 81
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -68,12 +70,13 @@ def default_biases(act: Activation) -> Floats:
     )
 
 
-def frame(boundary: Floats, points: int) -> Floats:
+def _frame(boundary: Floats, line: Floats, points: int) -> Floats:
     """Weight variances that leave room on both sides of the boundary."""
     seen = boundary[np.isfinite(boundary) & (boundary > 0)]
-    return (
-        np.linspace(0.5 * seen.min(), 1.5 * seen.max(), points) if len(seen) else np.linspace(0.5, 4, points)
-    )
+    if not len(seen):
+        return np.linspace(0.5, 4, points)
+    highest = np.clip(1.04 * np.nanmax(line, initial=0), 1.5 * seen.max(), 2.5 * seen.max())
+    return np.linspace(0.5 * seen.min(), highest, points)
 
 
 def phase_diagram(
@@ -90,26 +93,35 @@ def phase_diagram(
     >>> phase_diagram("tanh", weight_var=[1, 3], bias_var=[0.05]).phase.tolist()
     [['ordered', 'chaotic']]
     """
-    check_subject(act, block)
     q0, dropout = checks.variance("q0", q0), checks.single("dropout", checks.rates("dropout", dropout))
-    weights = None if weight_var is None else checks.axis("weight_var", weight_var).copy()
-    act, keep = activation(act), 1 - dropout
-    biases = default_biases(act) if bias_var is None else checks.axis("bias_var", bias_var).copy()
-    checks.broadcast(
-        weight_var=np.empty(_DEFAULT_POINTS) if weights is None else weights, bias_var=biases[:, None]
-    )
-    tables = integrals(act)
-    with np.errstate(all="ignore"):
-        boundary = keep * critical_line.boundary(tables, biases, q0)
-        line = critical_line.points_at(tables, critical_line.preferred_log_q(tables, biases))
-    weights = frame(boundary, _DEFAULT_POINTS) if weights is None else weights
-    limit = solve_cells(tables, *np.broadcast_arrays(weights, biases[:, None], q0, keep))
+    check_subject(act, block, dropout)
+    act, keep = None if block else activation(act), 1 - dropout
+    points = _DEFAULT_BLOCK_POINTS if block else _DEFAULT_POINTS
+    weights = np.empty(points) if weight_var is None else checks.axis("weight_var", weight_var).copy()
+    if bias_var is None:
+        biases = np.linspace(0, 0.5, points) if block else default_biases(act)
+    else:
+        biases = checks.axis("bias_var", bias_var).copy()
+    cells = checks.broadcast(weight_var=weights, bias_var=biases[:, None])[0].size
+
+    if block is None:
+        tables = integrals(act)
+        with np.errstate(all="ignore"):
+            boundary = keep * critical_line.boundary(tables, biases, q0)
+            found = critical_line.points_at(tables, critical_line.preferred_log_q(tables, biases))
+        line, is_stable = np.where(np.isnan(found.q), np.nan, keep * found.weight_var), found.stable
+    else:
+        blocks.check_size(cells)
+        (boundary, line), is_stable = blocks.block_boundary(block, biases, q0), np.True_
+    weights = _frame(boundary, line, points) if weight_var is None else weights
+    grid = np.broadcast_arrays(weights, biases[:, None], q0, keep)
+    limit = solve_cells(tables, *grid) if block is None else blocks.solve_block_cells(block, *grid[:3])
     return PhaseDiagram(
         **describe_limit(limit),
         weight_var=weights,
         bias_var=biases,
-        critical_line=np.where(np.isnan(line.q), np.nan, keep * line.weight_var),
-        critical_stable=line.stable & ~np.isnan(line.q),
+        critical_line=line,
+        critical_stable=is_stable & ~np.isnan(line),
         boundary=boundary,
         activation=act,
         q0=q0,

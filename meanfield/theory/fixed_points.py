@@ -1,6 +1,5 @@
 """Where a deep stack's variance and correlation end."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,9 @@ from meanfield.activations.base import integrals
 from meanfield.errors import InputError
 from meanfield.results import Result, unwrap
 from meanfield.theory import variance
+from meanfield.theory.block_maps import BlockMaker
+from meanfield.theory.blocks import solve_block_cells
 from meanfield.theory.phases import Limit, name_phase, solve_cells
-
-BlockMaker = Callable[[float, float], Any]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -59,9 +58,13 @@ class VarianceFixedPoint(Result):
     every_q: bool = False
 
 
-def check_subject(act: Any, block: Any) -> None:
+def check_subject(act: Any, block: Any, dropout: checks.Floats | float) -> None:
     if (act is None) == (block is None):
         raise InputError("Give either an activation or block=, a function of (weight_var, bias_var).")
+    if block is not None and np.any(dropout):
+        raise InputError(
+            "dropout= does not say where in the block it acts. Put a Dropout layer in the block."
+        )
 
 
 def describe_limit(limit: Limit) -> dict[str, Any]:
@@ -90,16 +93,18 @@ def fixed_point(
     >>> point.phase, round(point.c, 6)
     ('chaotic', 0.122104)
     """
-    check_subject(act, block)
     weight_var, bias_var, q0, dropout = checks.broadcast(
         weight_var=checks.variances("weight_var", weight_var),
         bias_var=checks.variances("bias_var", bias_var),
         q0=checks.variances("q0", q0),
         dropout=checks.rates("dropout", dropout),
     )
-    return FixedPoint(
-        **describe_limit(solve_cells(integrals(activation(act)), weight_var, bias_var, q0, 1 - dropout))
-    )
+    check_subject(act, block, dropout)
+    if block is None:
+        limit = solve_cells(integrals(activation(act)), weight_var, bias_var, q0, 1 - dropout)
+    else:
+        limit = solve_block_cells(block, weight_var, bias_var, q0)
+    return FixedPoint(**describe_limit(limit))
 
 
 def variance_fixed_points(

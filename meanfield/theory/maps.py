@@ -26,12 +26,13 @@ def variance_map(act: Any, q: Any, *, weight_var: Any, bias_var: Any = 0) -> Any
     return unwrap(weight_var * expectation(activation(act), "square", q) + bias_var)
 
 
-def add_bias(signal: Floats, bias: Floats, one_minus_c: Floats) -> Floats:
-    """1 - c after a shared bias is added. `signal` and `bias` are the two inputs' variances, [2, ...]."""
-    signal, bias = np.sqrt(signal / (signal + bias)), np.sqrt(bias / (signal + bias))
-    overlap = signal[0] * signal[1]
-    mismatch = ((signal[0] - signal[1]) ** 2 + (bias[0] - bias[1]) ** 2) / 2
-    return np.where(overlap == 0, 0, overlap * one_minus_c) + mismatch
+def mix_distance(amplitude: Floats, one_minus_c: Floats | float) -> Floats:
+    """What one of several uncorrelated parts adds to the 1 - c of their sum.
+
+    `amplitude` is [2, ...]: the part's size in each of the two vectors, scaled to mean square 1.
+    """
+    overlap = amplitude[0] * amplitude[1]
+    return np.where(overlap == 0, 0, overlap * one_minus_c) + (amplitude[0] - amplitude[1]) ** 2 / 2
 
 
 def correlation_map(act: Any, c: Any, *, q: Any, weight_var: Any, bias_var: Any = 0, q2: Any = None) -> Any:
@@ -52,8 +53,10 @@ def correlation_map(act: Any, c: Any, *, q: Any, weight_var: Any, bias_var: Any 
     with np.errstate(all="ignore"):
         log_q, log_q2 = (np.maximum(np.log(v), -2 * LOG_Q_LIMIT) for v in (q, q2))
         distance = integrals(act).distance(log_q, log_q2, 1 - c)
-        result = np.clip(1 - add_bias(weight_var * squares, bias_var, distance), -1, 1)
-    is_zero = (weight_var * squares + bias_var == 0).any(axis=0)
+        total = weight_var * squares + bias_var
+        kept, added = np.sqrt(weight_var * squares / total), np.sqrt(bias_var / total)
+        result = np.clip(1 - mix_distance(kept, distance) - mix_distance(added, 0), -1, 1)
+    is_zero = (total == 0).any(axis=0)
     report_unanswered(is_zero, "An output is the zero vector, which has no cosine. Use positive variances.")
     report_unanswered(np.isnan(result) & ~is_zero, unreachable(act))
     return unwrap(result)

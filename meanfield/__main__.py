@@ -1,0 +1,3 @@
+from meanfield.cli import main
+
+main()

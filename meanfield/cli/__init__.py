@@ -1,0 +1,51 @@
+"""The command line."""
+
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from meanfield.cli import networks, solvers
+from meanfield.errors import InputError, NoAnswerError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    solvers.phase_diagram,
+    solvers.fixed_point,
+    solvers.critical_point,
+    solvers.gain,
+    networks.compare,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("meanfield"))
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Mean-field theory of deep networks at initialisation."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 2 for bad input, and with 1 for a question that has no answer."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="meanfield")
+        except (InputError, NoAnswerError, OSError) as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, InputError) else 1)

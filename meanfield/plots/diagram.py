@@ -1,0 +1,288 @@
+"""Phase diagrams."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import CenteredNorm, ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from scipy.ndimage import distance_transform_edt
+
+from meanfield.activations.base import integrals, label
+from meanfield.checks import Floats
+from meanfield.plots import axes_or_new
+from meanfield.theory import critical_line
+from meanfield.theory.diagram import PhaseDiagram, phase_diagram
+from meanfield.theory.fixed_points import fixed_point
+
+if TYPE_CHECKING:
+    from meanfield.boundary_check import BoundaryCheck
+    from meanfield.simulation import SimulatedPhaseDiagram
+
+_FILLS = {
+    "ordered": "#cfe3f3",
+    "chaotic": "#fbc98e",
+    "diverging": "#e2dfe6",
+    "vanishing": "#5b9bd0",
+    "critical": "#f3a9b4",
+    "undefined": "#ffffff",
+}
+_CRITICAL = "#c8102e"
+_THIN = 0.12  # of the axis
+_PANELS_IN_A_ROW = 3
+
+
+def _label_axes(ax: Axes, title: str) -> None:
+    ax.set(xlabel=r"weight variance $\sigma_w^2$", ylabel=r"bias variance $\sigma_b^2$")
+    ax.set_title(title if len(title) <= 48 else title[:45] + "...")
+
+
+def _draw_regions(ax: Axes, diagram: PhaseDiagram) -> tuple[Floats, Floats, Any]:
+    """Fill the phases, and return the sorted axes and phase names."""
+    weights, columns = np.unique(diagram.weight_var, return_index=True)
+    biases, rows = np.unique(diagram.bias_var, return_index=True)
+    phase = diagram.phase[np.ix_(rows, columns)]
+    codes = np.select([phase == name for name in _FILLS], range(len(_FILLS)))
+    edges = [
+        np.concatenate([axis[:1], (axis[1:] + axis[:-1]) / 2, axis[-1:]])
+        if len(axis) > 1
+        else axis + [-0.01, 0.01]
+        for axis in (weights, biases)
+    ]
+    colours = ListedColormap(list(_FILLS.values()))
+    if len(biases) > 20:  # a single column of critical cells is the critical line, drawn later
+        codes = np.where(
+            phase == "critical",
+            np.where((phase == "critical").mean() < 0.02, np.roll(codes, 1, 1), codes),
+            codes,
+        )
+    ax.pcolormesh(edges[0], edges[1], codes, cmap=colours, vmin=-0.5, vmax=len(_FILLS) - 0.5, rasterized=True)
+    ax.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
+    # Without a bias q can vanish. That phase is a line, so it needs a stroke to be seen.
+    if (is_vanishing := phase[0] == "vanishing").any() and len(biases) > 1:
+        style: dict[str, Any] = {"linewidth": 4, "solid_capstyle": "butt", "clip_on": False, "zorder": 2.6}
+        line = np.where(is_vanishing, biases[0], np.nan)
+        ax.plot(weights, line, color=_FILLS["vanishing"], label=r"vanishing, $q^*=0$", **style)
+    return weights, biases, phase
+
+
+def _name_regions(
+    ax: Axes, weights: Floats, biases: Floats, phase: Any, *, size: float, covered: Any = None
+) -> None:
+    """Write each phase's name at the point deepest inside it, if there is room."""
+    grid = np.linspace(0, 1, 61)
+    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
+    x, y = np.meshgrid(grid, grid)
+    columns = abs(weights - (left + grid[:, None] * (right - left))).argmin(axis=1)
+    rows = abs(biases - (bottom + grid[:, None] * (top - bottom))).argmin(axis=1)
+    is_free = (
+        True
+        if covered is None
+        else ~((x > covered[0] - 0.08) & (x < covered[0] + covered[2]) & (y > covered[1] - 0.08))
+    )
+    for name in _FILLS:
+        depth = distance_transform_edt(
+            np.pad((phase[np.ix_(rows, columns)] == name) & is_free, 1), sampling=(1.6, 1)
+        )[1:-1, 1:-1]
+        if depth.max() >= 3:
+            deepest = np.flatnonzero(depth >= 0.97 * depth.max())
+            spot = deepest[len(deepest) // 2]
+            rotation = 90 * (depth.max() < 8)
+            ax.text(
+                x.flat[spot],
+                y.flat[spot],
+                name,
+                transform=ax.transAxes,
+                ha="center",
+                va="center",
+                fontsize=size,
+                rotation=rotation,
+                color="#333333",
+                style="italic",
+            )
+
+
+def _draw_curves(ax: Axes, diagram: PhaseDiagram) -> None:
+    """Curves are cheap, so they are traced more finely than the grid where that is possible."""
+    order = np.argsort(diagram.bias_var)
+    biases, boundary, line = diagram.bias_var[order], diagram.boundary[order], diagram.critical_line[order]
+    line_biases, is_stable = biases, diagram.critical_stable[order]
+    if diagram.activation and len(biases) > 1:
+        tables, keep = integrals(diagram.activation), 1 - diagram.dropout
+        biases = line_biases = biases[0] + (biases[-1] - biases[0]) * np.linspace(0, 1, 400) ** 3
+        with np.errstate(all="ignore"):
+            boundary = keep * critical_line.boundary(tables, biases, diagram.q0)
+            log_q = critical_line.all_critical_log_q(tables, biases)
+            # One curve for each branch, with q = 0 joined to the first.
+            log_q = np.vstack(
+                [np.where(np.isnan(log_q[0]), log_q[min(1, len(log_q) - 1)], log_q[0]), *log_q[1:]]
+            )
+            points = critical_line.points_at(
+                tables, np.pad(log_q, ((0, 0), (0, 1)), constant_values=np.nan).ravel()
+            )
+        line = np.where(np.isnan(points.q), np.nan, keep * points.weight_var)
+        line_biases, is_stable = np.tile(np.append(biases, np.nan), len(log_q)), points.stable
+    ax.plot(boundary, biases, color="#222222", linewidth=2.6, label="boundary")
+    is_drawn = ~np.isnan(line)
+    is_lone = is_drawn & ~np.append(is_drawn[1:], False) & ~np.append(False, is_drawn[:-1])
+    for is_part, dashes, name in ((is_stable, "-", "stable"), (~is_stable, "--", "unstable")):
+        if (is_part & is_drawn & ~is_lone).any():
+            ax.plot(
+                np.where(is_part, line, np.nan),
+                line_biases,
+                dashes,
+                color=_CRITICAL,
+                linewidth=1.4,
+                label=rf"critical line $\chi=1$, {name}",
+            )
+    (left, right) = ax.get_xlim()
+    if (is_lone := is_lone & (line >= left) & (line <= right)).any():
+        ax.plot(
+            line[is_lone],
+            line_biases[is_lone],
+            "D",
+            color=_CRITICAL,
+            markersize=6,
+            clip_on=False,
+            zorder=5,
+            label="critical point",
+        )
+
+
+def _draw_check(ax: Axes, check: "BoundaryCheck") -> None:
+    ax.plot(
+        check.theory_at_depth,
+        check.bias_var,
+        "|",
+        color="#00795c",
+        markersize=13,
+        markeredgewidth=1.4,
+        zorder=3,
+        label=f"theory at depth {check.depth}",
+    )
+    ax.errorbar(
+        check.measured, check.bias_var, xerr=2 * check.stderr, fmt="o", markersize=4, color="black", markerfacecolor="white", elinewidth=1, capsize=2.5, zorder=4,
+        label=f"measured at width {check.width}, ±2 s.e.",
+    )  # fmt: skip
+
+
+def _zoom_on_strip(diagram: PhaseDiagram) -> PhaseDiagram | None:
+    """A diagram of the chaotic region, if that is too thin to see. The grid may have missed it altogether."""
+    if diagram.activation is None or min(diagram.phase.shape) < 2:
+        return None
+    settings: dict[str, Any] = {"q0": diagram.q0, "dropout": diagram.dropout}
+    biases = np.linspace(diagram.bias_var.min(), diagram.bias_var.max(), 60)
+    edge = phase_diagram(diagram.activation, weight_var=1, bias_var=biases, **settings).boundary
+    weights = np.nan_to_num(edge, posinf=0)[:, None] + np.ptp(diagram.weight_var) * np.geomspace(
+        1e-4, 2 * _THIN, 60
+    )
+    is_chaotic = (
+        fixed_point(diagram.activation, weight_var=weights, bias_var=biases[:, None], **settings).phase
+        == "chaotic"
+    )
+    strip = weights[is_chaotic & (weights > diagram.weight_var.min()) & (weights < diagram.weight_var.max())]
+    if not len(strip) or is_chaotic[:, -1].any() or np.ptp(strip) > _THIN * np.ptp(diagram.weight_var):
+        return None
+    margin, rows = 0.6 * np.ptp(strip) + 1e-4, np.flatnonzero(is_chaotic.any(axis=1))
+    return phase_diagram(
+        diagram.activation,
+        weight_var=np.linspace(max(strip.min() - margin, 0), strip.max() + margin, 241),
+        bias_var=np.linspace(biases[max(rows[0] - 6, 0)], biases[min(rows[-1] + 6, len(biases) - 1)], 241),
+        **settings,
+    )
+
+
+def _draw(ax: Axes, diagram: PhaseDiagram, check: "BoundaryCheck | None") -> dict[str, Any]:
+    """Draw one diagram, and return its legend's entries."""
+    regions, box = _draw_regions(ax, diagram), None
+    _draw_curves(ax, diagram)
+    if check:
+        _draw_check(ax, check)
+    phases = set(np.unique(regions[2]))
+    if zoom := _zoom_on_strip(diagram):
+        is_on_left = zoom.weight_var.mean() < np.mean(ax.get_xlim())
+        box = (0.55 if is_on_left else 0.12, 0.42, 0.42, 0.55)
+        inset = ax.inset_axes(box)
+        _name_regions(inset, *_draw_regions(inset, zoom), size=8)
+        _draw_curves(inset, zoom)
+        if check:
+            _draw_check(inset, check)
+        inset.tick_params(labelsize=7, length=2, pad=1)
+        inset.locator_params(nbins=4)
+        ax.indicate_inset_zoom(inset, edgecolor="#444444", linewidth=0.6)
+        phases.add("chaotic")
+    _name_regions(ax, *regions, size=11, covered=box)
+    title = label(diagram.activation) if diagram.activation else ""
+    _label_axes(ax, title + (f", dropout {diagram.dropout:g}" if diagram.dropout else ""))
+    handles, names = ax.get_legend_handles_labels()
+    fills = {
+        name: Patch(facecolor=_FILLS[name]) for name in ("ordered", "chaotic", "diverging") if name in phases
+    }
+    return fills | dict(zip(names, handles, strict=True))
+
+
+def plot_diagram(diagram: PhaseDiagram, ax: Axes | None = None) -> Axes:
+    ax = axes_or_new(ax)
+    entries = {name: handle for name, handle in _draw(ax, diagram, None).items() if name not in _FILLS}
+    ax.legend(
+        entries.values(),
+        entries,
+        loc="upper center",
+        bbox_to_anchor=(0.5, -0.14),
+        ncols=2,
+        frameon=False,
+        fontsize=9,
+    )
+    return ax
+
+
+def diagram_figure(diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"]) -> Figure:
+    columns = min(len(diagrams), _PANELS_IN_A_ROW)
+    rows = -(-len(diagrams) // columns)
+    figure = Figure(figsize=(max(4.1 * columns, 5.2), 3.7 * rows + 0.8), layout="constrained")
+    entries: dict[str, Any] = {}
+    for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True), 1):
+        entries |= _draw(figure.add_subplot(rows, columns, number), diagram, check)
+    names = sorted(
+        entries, key=lambda name: (name.split(",")[0] not in _FILLS, name.startswith(("theory", "measured")))
+    )
+    figure.legend(
+        [entries[name] for name in names],
+        names,
+        loc="outside lower center",
+        ncols=[2, 4, 5][columns - 1],
+        frameon=False,
+        fontsize=9,
+    )
+    return figure
+
+
+def plot_simulated_diagram(diagram: "SimulatedPhaseDiagram", ax: Axes | None = None) -> Axes:
+    ax = axes_or_new(ax)
+    columns, rows = np.argsort(diagram.weight_var), np.argsort(diagram.bias_var)
+    with np.errstate(divide="ignore"):
+        log_chi = np.log(diagram.chi[np.ix_(rows, columns)])
+    mesh = ax.pcolormesh(
+        diagram.weight_var[columns],
+        diagram.bias_var[rows],
+        log_chi,
+        cmap="RdBu_r",
+        norm=CenteredNorm(),
+        shading="nearest",
+    )
+    ax.figure.colorbar(mesh, ax=ax, label=r"measured $\log\chi$")
+    ax.errorbar(
+        diagram.boundary,
+        diagram.bias_var,
+        xerr=2 * diagram.boundary_stderr,
+        fmt="o",
+        color="black",
+        markerfacecolor="white",
+        capsize=2.5,
+        label="boundary, ±2 s.e.",
+    )
+    ax.legend(fontsize=9)
+    _label_axes(ax, f"{diagram.activation}, width {diagram.width}, depth {diagram.depth}")
+    return ax

@@ -1,0 +1,155 @@
+"""Quantities against depth."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from meanfield.checks import Floats
+from meanfield.plots import axes_or_new
+from meanfield.results import QUANTITIES, log_field, summarise_logs
+
+if TYPE_CHECKING:
+    from meanfield.comparison import Comparison
+    from meanfield.simulation import Simulation
+    from meanfield.theory.propagation import Propagation
+
+Series = Mapping[str, Floats]  # logs of any of: theory, mean, stderr, median, low, high
+
+_NAMES = {
+    "q": "mean square $q$",
+    "one_minus_c": "$1-c$",
+    "one_minus_token_c": "$1-c$ between tokens",
+    "grad_gain": "gradient gain",
+}
+_COLOURS = dict(zip(QUANTITIES, ["#0072b2", "#d55e00", "#cc79a7", "#009e73"], strict=True))
+_MARKED_LAYERS = 16
+
+
+def _key(kinds: set[str]) -> dict[str, Any]:
+    grey = "#555555"
+    entries = {
+        "theory": ("theory", Line2D([], [], color=grey)),
+        "mean": (
+            "mean ± s.e.",
+            Line2D([], [], color=grey, marker="o", markerfacecolor="white", markersize=4, linestyle=""),
+        ),
+        "median": ("median", Line2D([], [], color=grey, linestyle=":")),
+        "low": ("5% to 95% of networks", Patch(facecolor=grey, alpha=0.18)),
+    }
+    return {name: handle for kind, (name, handle) in entries.items() if kind in kinds}
+
+
+def _draw(ax: Axes, series: Mapping[str, Series]) -> dict[str, Any]:
+    """Draw on a logarithmic axis, and return the legend's entries."""
+    logs = np.concatenate(
+        [values for each in series.values() for key, values in each.items() if key != "stderr"]
+    )
+    logs = logs[np.isfinite(logs)]
+    is_extreme = abs(logs).max(initial=0) > 400  # Matplotlib's log axis overflows
+
+    def height(values: Floats) -> Floats:
+        values = np.where(np.isfinite(values), values, np.nan)
+        return values / np.log(10) if is_extreme else np.exp(values)
+
+    entries: dict[str, Any] = {}
+    for name, each in series.items():
+        colour, layers = _COLOURS[name], np.arange(len(next(iter(each.values()))))
+        entries |= {_NAMES[name]: Patch(facecolor=colour)} if len(series) > 1 else {}
+        if "theory" in each:
+            ax.plot(layers, height(each["theory"]), color=colour, linewidth=1.6)
+        if "mean" in each:
+            ax.fill_between(
+                layers, height(each["low"]), height(each["high"]), color=colour, alpha=0.18, linewidth=0
+            )
+            ax.plot(layers, height(each["median"]), ":", color=colour)
+            at = np.unique(np.linspace(0, layers[-1], _MARKED_LAYERS).round().astype(int))
+            with np.errstate(invalid="ignore"):
+                mean, error = (
+                    each["mean"][at],
+                    np.minimum(np.exp(each["stderr"][at] - each["mean"][at]), 0.99),
+                )
+            bars = abs(height(mean + np.log1p([-error, error])) - height(mean))
+            ax.errorbar(
+                at,
+                height(mean),
+                bars,
+                fmt="o",
+                color=colour,
+                markerfacecolor="white",
+                markersize=4,
+                elinewidth=1,
+            )
+    if is_extreme:
+        ax.yaxis.set_major_formatter(lambda power, _: f"$10^{{{power:.0f}}}$")
+    elif len(logs):
+        ax.set_yscale("log")
+        if np.ptp(logs) < 2.5:  # less than a decade reads better in plain numbers
+            ax.set_yscale("linear")
+            if np.ptp(logs) < 0.02:
+                ax.set_ylim(np.exp(logs.mean()) * np.array([0.9, 1.1]))
+    ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    ax.set(xlabel="layer", ylabel=_NAMES[next(iter(series))] if len(series) == 1 else "")
+    return entries | _key({key for each in series.values() for key in each})
+
+
+def _with_legend(ax: Axes, entries: dict[str, Any]) -> Axes:
+    ax.legend(entries.values(), entries, fontsize=8)
+    return ax
+
+
+def _logs(result: "Propagation | Simulation") -> dict[str, Floats]:
+    return {name: logs for name in QUANTITIES if (logs := log_field(result, name)) is not None}
+
+
+def plot_propagation(theory: "Propagation", ax: Axes | None = None) -> Axes:
+    ax = axes_or_new(ax)
+    return _with_legend(ax, _draw(ax, {name: {"theory": logs} for name, logs in _logs(theory).items()}))
+
+
+def _note_lost(ax: Axes, samples: "Simulation") -> None:
+    if lost := (samples.dead | samples.overflowed).sum():
+        ax.set_title(f"{lost} of {len(samples.q)} draws lost", loc="right", fontsize=8)
+
+
+def plot_simulation(samples: "Simulation", ax: Axes | None = None) -> Axes:
+    ax, kept = axes_or_new(ax), ~(samples.dead | samples.overflowed)
+    _note_lost(ax, samples)
+    return _with_legend(
+        ax, _draw(ax, {name: summarise_logs(logs[kept]) for name, logs in _logs(samples).items()})
+    )
+
+
+def _draw_comparison(ax: Axes, comparison: "Comparison", quantity: str | None) -> dict[str, Any]:
+    matches = {name: match for name, match in comparison.matches.items() if quantity in (None, name)}
+    entries = _draw(ax, {name: match._logs for name, match in matches.items()})
+    _note_lost(ax, comparison.samples)
+    if any(match.unresolved.any() for match in matches.values()) and ax.get_yscale() == "log":
+        line = ax.axhline(comparison.samples.one_minus_c_floor, color="#999999", linestyle="--", linewidth=1)
+        entries[f"below this, {comparison.samples.dtype} cannot resolve $1-c$"] = line
+    return entries
+
+
+def plot_comparison(comparison: "Comparison", ax: Axes | None = None, quantity: str | None = None) -> Axes:
+    ax = axes_or_new(ax)
+    return _with_legend(ax, _draw_comparison(ax, comparison, quantity))
+
+
+def comparison_figure(comparisons: Mapping[str, "Comparison"]) -> Figure:
+    """One panel for each quantity: in a row for one network, and in a column for each of several."""
+    quantities = list(next(iter(comparisons.values())).matches)
+    shape = (len(quantities), len(comparisons)) if len(comparisons) > 1 else (1, len(quantities))
+    size = (2.9, 2.4) if len(comparisons) > 1 else (3.9, 3.2)
+    figure = Figure(figsize=(size[0] * shape[1], size[1] * shape[0] + 0.6), layout="constrained")
+    panels, entries = figure.subplots(*shape, squeeze=False).reshape(len(quantities), -1), {}
+    for column, (title, comparison) in zip(panels.T, comparisons.items(), strict=True):
+        for ax, quantity in zip(column, quantities, strict=True):
+            entries |= _draw_comparison(ax, comparison, quantity)
+        (column[0].set_title if len(comparisons) > 1 else figure.suptitle)(title, fontsize=11)
+    figure.legend(entries.values(), entries, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    return figure

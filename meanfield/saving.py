@@ -1,0 +1,138 @@
+"""Writing figures and data. A file is replaced only once its successor is complete."""
+
+import contextlib
+import csv
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meanfield.errors import InputError
+from meanfield.theory.diagram import PhaseDiagram
+from meanfield.theory.fixed_points import FixedPoint
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from meanfield.boundary_check import BoundaryCheck
+
+FORMAT_VERSION = 1
+FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
+DIAGRAM_SUFFIXES = (*FIGURE_SUFFIXES, ".csv", ".npz")
+
+_GRIDS = [field.name for field in dataclasses.fields(FixedPoint)]
+_CURVES = ["critical_line", "critical_stable", "boundary"]
+
+
+def check_output(path: str | os.PathLike[str], suffixes: Collection[str]) -> Path:
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"The output path {str(path)!r} must end in one of {', '.join(suffixes)}.")
+    try:
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as folder:
+            (Path(folder) / path.name).touch()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write the output {str(path)!r}: {error.strerror}. Name a writable folder."
+        ) from None
+    if path.is_dir() or (path.exists() and not os.access(path, os.W_OK)):
+        raise InputError(f"The output path {str(path)!r} is a folder or is read-only. Choose another.")
+    return path
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        draft = Path(folder) / f"draft{path.suffix.lower()}"
+        yield draft
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    with _replacing(path) as draft:
+        figure.savefig(draft, dpi=200)
+
+
+def _settings(diagram: PhaseDiagram) -> dict[str, Any]:
+    name = diagram.activation.name if diagram.activation else "block"
+    return {"activation": name, "q0": diagram.q0, "dropout": diagram.dropout}
+
+
+def _measurements(diagram: PhaseDiagram, check: "BoundaryCheck | None") -> dict[str, Any]:
+    """The measured boundary for each of the diagram's biases, with NaN where it was not measured."""
+    if check is None:
+        return {}
+    columns = {
+        "measured_boundary": check.measured,
+        "measured_boundary_stderr": check.stderr,
+        "boundary_at_depth": check.theory_at_depth,
+    }
+    is_row = diagram.bias_var[:, None] == check.bias_var
+    return {
+        name: np.where(is_row.any(axis=1), values[is_row.argmax(axis=1)], np.nan)
+        for name, values in columns.items()
+    }
+
+
+def _write_csv(
+    diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"], path: Path
+) -> None:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True)):
+            curves = {name: getattr(diagram, name) for name in _CURVES} | _measurements(diagram, check)
+            columns = {"weight_var": diagram.weight_var, "bias_var": diagram.bias_var[:, None]}
+            columns |= {name: getattr(diagram, name) for name in _GRIDS}
+            columns |= {name: values[:, None] for name, values in curves.items()}
+            columns |= _settings(diagram) | {"format_version": FORMAT_VERSION}
+            if number == 0:
+                writer.writerow(columns)
+            grids = np.broadcast_arrays(*columns.values())
+            for row in range(len(diagram.bias_var)):
+                writer.writerows(zip(*(grid[row].tolist() for grid in grids), strict=True))
+
+
+def _write_npz(
+    diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"], path: Path
+) -> None:
+    arrays: dict[str, Any] = {"format_version": FORMAT_VERSION}
+    for diagram, check in zip(diagrams, checks, strict=True):
+        fields = {name: getattr(diagram, name) for name in ("weight_var", "bias_var", *_GRIDS, *_CURVES)}
+        fields |= _settings(diagram) | _measurements(diagram, check)
+        prefix = f"{fields['activation']}/" if len(diagrams) > 1 else ""
+        arrays |= {prefix + name: value for name, value in fields.items()}
+    np.savez(path, **arrays)
+
+
+def save_diagrams(
+    diagrams: Sequence[PhaseDiagram],
+    path: str | os.PathLike[str],
+    checks: Sequence["BoundaryCheck | None"] = (),
+) -> None:
+    path, checks = check_output(path, DIAGRAM_SUFFIXES), checks or [None] * len(diagrams)
+    if path.suffix.lower() in FIGURE_SUFFIXES:
+        from meanfield.plots.diagram import diagram_figure
+
+        save_figure(diagram_figure(diagrams, checks), path)
+    else:
+        with _replacing(path) as draft:
+            (_write_csv if draft.suffix == ".csv" else _write_npz)(diagrams, checks, draft)
+
+
+def to_xarray(diagram: PhaseDiagram) -> Any:
+    try:
+        import xarray
+    except ImportError:
+        raise ImportError("to_xarray needs xarray. Install it with: pip install xarray") from None
+    variables = {name: (["bias_var", "weight_var"], getattr(diagram, name)) for name in _GRIDS}
+    variables |= {name: (["bias_var"], getattr(diagram, name)) for name in _CURVES}
+    coordinates = {"weight_var": diagram.weight_var, "bias_var": diagram.bias_var}
+    return xarray.Dataset(variables, coordinates, _settings(diagram))

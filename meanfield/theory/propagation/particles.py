@@ -1,0 +1,74 @@
+"""A sample of an infinitely wide layer's units, for streams whose moments do not determine their law."""
+
+import numpy as np
+from scipy.special import ndtri
+
+from meanfield.checks import Floats
+from meanfield.integrals.shape import Shape
+from meanfield.theory.propagation.gradients import Step
+from meanfield.theory.propagation.signal import Layout, Signal, embed, squared_gaps
+
+
+class NotGaussianError(Exception):
+    """An activation met a stream that is not Gaussian, and no particles were being carried."""
+
+
+class Particles:
+    def __init__(self, layout: Layout, count: int, random: np.random.Generator) -> None:
+        self._layout, self._random = layout, random
+        # Shuffled quantiles have less sampling error than random normals.
+        quantiles = ndtri((np.arange(count) + 0.5) / count)
+        self._normals = quantiles / quantiles.std()
+
+    def gaussian(self, signal: Signal) -> Floats:
+        centre, offsets = embed(
+            np.ones(self._layout.vector_class.size), self._layout.per_pair(signal.distance)
+        )
+        normals = self._random.permuted(np.tile(self._normals, (len(centre), 1)), axis=1)
+        return centre @ normals + offsets @ normals
+
+    def mask(self, keep: float) -> Floats:
+        """Independent dropout masks with mean square 1."""
+        shape = (self._layout.vector_class.size, len(self._normals))
+        return (self._random.random(shape) < keep) / np.sqrt(keep)
+
+    def normalise(self, units: Floats) -> tuple[Floats, Floats]:
+        """The units scaled to mean square 1, and the log of what it was for each class."""
+        square = self._layout.vector_means(np.mean(units**2, axis=1))
+        return units / np.sqrt(self._layout.per_vector(np.where(square > 0, square, 1)))[:, None], np.log(
+            square
+        )
+
+    def distance(self, units: Floats) -> Floats:
+        offsets = units - units[0]
+        return self._layout.pair_means(squared_gaps(offsets @ offsets.T)) / (2 * units.shape[1])
+
+    def measure(self, units: Floats, log_scale: Floats) -> Signal:
+        """The signal whose units are these times `exp(log_scale / 2)`."""
+        layout, (units, log_square) = self._layout, self.normalise(units)
+        log_q, mean = log_scale + log_square, layout.vector_means(units.mean(axis=1))
+        spread = layout.vector_means(np.mean((units - layout.per_vector(mean)[:, None]) ** 2, axis=1))
+        distance = np.where(np.isneginf(layout.pairs.ends(log_q)).any(axis=0), np.nan, self.distance(units))
+        return Signal(log_q, mean, spread, distance, False, np.full(len(mean), np.nan), units)
+
+    def activate(self, shape: Shape, signal: Signal) -> tuple[Signal, Step]:
+        assert signal.units is not None
+        units, log_q = self.normalise(signal.units)[0], np.clip(signal.log_q, -400, 400)
+        x = (
+            units
+            * np.exp(self._layout.per_vector(np.where(np.isneginf(signal.log_q), -np.inf, log_q)) / 2)[
+                :, None
+            ]
+        )
+        # Past the clipped range a rectifier scales with its input, and anything else is left to overflow.
+        is_scaled = np.where(log_q < 0, shape.near is not None, shape.far is not None)
+        result = self.measure(
+            shape.value(x), np.where(is_scaled & np.isfinite(signal.log_q), signal.log_q - log_q, 0)
+        )
+        # The sample's error in the input's distance carries over to the output's, so divide it out.
+        sampled = self.distance(units)
+        correction = np.where(sampled > 0, signal.distance / sampled, 1)
+        correction = 1 + (correction - 1) * np.clip(np.nan_to_num(2 - 2 * signal.distance), 0, 1)
+        slopes, log_gain = self.normalise(shape.slope(x))
+        step = Step(log_gain + (np.inf if shape.is_steep else 0), slopes.astype(np.float32))
+        return result._replace(distance=np.minimum(result.distance * correction, 2)), step

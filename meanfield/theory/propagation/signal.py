@@ -1,0 +1,119 @@
+"""What the theory knows about a layer's vectors.
+
+A vector is one example at one token. Vectors, and pairs of them, that symmetry keeps alike form one class,
+and the theory works on classes.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from meanfield.checks import Floats
+from meanfield.quadrature import Indices
+
+
+class Pairs(NamedTuple):
+    """For each class of pairs, the classes of its two vectors."""
+
+    first: Indices
+    second: Indices
+
+    def ends(self, values: Floats) -> Floats:
+        return np.array([values[self.first], values[self.second]])
+
+
+class Signal(NamedTuple):
+    """All but `log_q` describe the vectors scaled to mean square 1."""
+
+    log_q: Floats
+    mean: Floats  # across units
+    spread: Floats  # 1 - mean², carried itself because that can cancel
+    distance: Floats  # 1 - cosine, for each class of pairs
+    is_gaussian: bool  # jointly over the vectors, with mean 0
+    through: Floats  # the share of the enclosing skip's centred input that is still here; NaN if unknown
+    units: Floats | None = None  # [vectors, particles]: a sample of the units, where moments are not enough
+
+
+def gaussian_signal(log_q: Floats, distance: Floats) -> Signal:
+    zero = np.zeros(len(log_q))
+    return Signal(log_q, zero, zero + 1, distance, is_gaussian=True, through=zero)
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    vector_class: Indices  # [examples, tokens]
+    pair_class: Indices  # [vectors, vectors], with -1 on the diagonal
+    pairs: Pairs
+
+    @classmethod
+    def of(cls, examples: int, tokens: int, *, alike_examples: bool, alike_tokens: bool) -> "Layout":
+        example, token = np.divmod(np.arange(examples * tokens), tokens)
+        kind = np.unique(
+            example * tokens * (not alike_examples) + token * (not alike_tokens), return_inverse=True
+        )[1]
+        i, j = np.triu_indices(len(kind), 1)
+        key = np.minimum(kind[i], kind[j]) * len(kind) + np.maximum(kind[i], kind[j])
+        key = 4 * key + 2 * (example[i] == example[j]) + (token[i] == token[j])
+        _, one_of_each, index = np.unique(key, return_index=True, return_inverse=True)
+        pair_class = np.full((len(kind), len(kind)), -1)
+        pair_class[i, j] = pair_class[j, i] = index
+        return cls(
+            kind.reshape(examples, tokens), pair_class, Pairs(kind[i[one_of_each]], kind[j[one_of_each]])
+        )
+
+    @property
+    def tokens(self) -> int:
+        return self.vector_class.shape[1]
+
+    @cached_property
+    def distinct_examples(self) -> int:
+        return len(np.unique(self.vector_class[:, 0]))
+
+    def per_vector(self, values: Floats) -> Floats:
+        return values[self.vector_class.ravel()]
+
+    def per_pair(self, values: Floats, diagonal: float = 0) -> Floats:
+        return np.append(values, diagonal)[self.pair_class]
+
+    def vector_means(self, values: Floats) -> Floats:
+        return np.bincount(self.vector_class.ravel(), values) / np.bincount(self.vector_class.ravel())
+
+    def pair_means(self, matrix: Floats) -> Floats:
+        index = self.pair_class.ravel() + 1
+        return (np.bincount(index, matrix.ravel()) / np.bincount(index))[1:]
+
+    def example(self, number: int) -> slice:
+        return slice(number * self.tokens, (number + 1) * self.tokens)
+
+    @cached_property
+    def token_pair_counts(self) -> Indices:
+        """How many pairs within one example each class stands for."""
+        blocks = [self.pair_class[self.example(n), self.example(n)] for n in range(len(self.vector_class))]
+        return np.bincount(np.ravel(blocks) + 1, minlength=len(self.pairs.first) + 1)[1:]
+
+    @cached_property
+    def example_pairs(self) -> tuple[Indices, Indices, Indices]:
+        """Every two examples, and the classes [pairs, tokens] of their vectors at the same token."""
+        a, b = np.triu_indices(len(self.vector_class), 1)
+        token = np.arange(self.tokens)
+        return a, b, self.pair_class[a[:, None] * self.tokens + token, b[:, None] * self.tokens + token]
+
+
+def embed(length: Floats, distance: Floats) -> tuple[Floats, Floats]:
+    """Coordinates for vectors with these lengths and this matrix of 1 - cosines: their mean, and their
+    offsets from it. The offsets are factored by themselves, so that tiny ones keep their digits."""
+    gaps = (length[:, None] - length) ** 2 + 2 * np.outer(length, length) * np.nan_to_num(distance)
+    gram = (gaps.mean(axis=0) + gaps.mean(axis=1)[:, None] - gaps - gaps.mean()) / 2
+    sizes, directions = np.linalg.eigh(gram)
+    is_kept = sizes > 1e-15 * len(sizes) * sizes[-1]
+    sizes, directions = np.sqrt(sizes[is_kept]), directions[:, is_kept]
+    excess = length**2 - length[0] ** 2 - gram.diagonal()
+    centre = (excess - excess.mean()) / 2 @ directions / sizes
+    rest = np.mean(length**2 - gram.diagonal()) - centre @ centre
+    return np.append(centre, np.sqrt(max(rest, 0))), np.pad(directions * sizes, ((0, 0), (0, 1)))
+
+
+def squared_gaps(gram: Floats) -> Floats:
+    return np.maximum(gram.diagonal() + gram.diagonal()[:, None] - 2 * gram, 0)
