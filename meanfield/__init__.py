@@ -27,21 +27,22 @@ if TYPE_CHECKING:
     from meanfield.comparison import Comparison, Match, compare
     from meanfield.simulation import SimulatedPhaseDiagram, Simulation, simulate, simulate_phase_diagram
 
-# These load JAX or SymPy, so they are imported on first use.
-_LAZY = {
-    "Comparison": "comparison",
-    "Match": "comparison",
-    "compare": "comparison",
-    "SimulatedPhaseDiagram": "simulation",
-    "Simulation": "simulation",
-    "simulate": "simulation",
-    "simulate_phase_diagram": "simulation",
-    "symbolic": "symbolic",
+# These modules are heavy, so they are imported on first use.
+_HOMES = {
+    "comparison": ("Comparison", "Match", "compare"),
+    "simulation": ("SimulatedPhaseDiagram", "Simulation", "simulate", "simulate_phase_diagram"),
+    "simulation.spectra": ("SimulatedSpectrum", "simulate_spectrum"),
+    "theory.spectra": ("Spectrum", "spectrum", "isometric_point"),
+    "theory.fluctuations": ("FiniteWidth", "finite_width", "required_width"),
+    "advice": ("Diagnosis", "Finding", "Plan", "diagnose", "recommend", "shape_activation"),
+    "frameworks": ("Initialization", "Probe", "initialize", "probe"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'meanfield' has no attribute {name!r}")
-    module = importlib.import_module(f"meanfield.{_LAZY[name]}")
-    return module if name == _LAZY[name] else getattr(module, name)
+    if name == "symbolic":
+        return importlib.import_module("meanfield.symbolic")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"meanfield.{module}"), name)
+    raise AttributeError(f"module 'meanfield' has no attribute {name!r}")

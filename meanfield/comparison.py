@@ -109,6 +109,15 @@ class Comparison(Result):
             }
 
     @property
+    def _shown(self) -> dict[str, Match]:
+        """Without 1 - c where there is no pair."""
+        return {
+            name: m
+            for name, m in self.matches.items()
+            if name == "q" or not np.isnan([m.theory, m.mean]).all()
+        }
+
+    @property
     def agrees(self) -> bool:
         """Every layer of every quantity agrees, and most draws survived."""
         return bool(self._kept.mean() > 0.5 and all(match.agrees.all() for match in self.matches.values()))
@@ -165,7 +174,7 @@ class Comparison(Result):
 
     def __repr__(self) -> str:
         rows = [["", "layer", "theory", "mean", "± stderr", "median", "5%", "95%", ""]]
-        for name, match in self.matches.items():
+        for name, match in self._shown.items():
             shown = {
                 *np.linspace(0, self.network.depth, 5).round().astype(int),
                 *np.flatnonzero(~match.agrees)[:1],

@@ -19,3 +19,4 @@ class Definition:
     sympy: Callable[[Any], Any] | None  # from a SymPy symbol to the expression
     kinks: tuple[float, ...] = ()  # those known in advance; the survey finds the rest
     tolerance: float = 1e-12  # the relative accuracy promised for its integrals
+    torch: Callable[[Any], Any] | None = None  # differentiable, on tensors

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from meanfield.cli import networks, solvers
+from meanfield.cli import advice, networks, solvers, spectra
 from meanfield.errors import InputError, NoAnswerError
 
 app = typer.Typer(
@@ -17,13 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    solvers.phase_diagram,
-    solvers.fixed_point,
-    solvers.critical_point,
-    solvers.gain,
-    networks.compare,
-):
+for command in (*solvers.COMMANDS, *networks.COMMANDS, *spectra.COMMANDS, *advice.COMMANDS):
     app.command()(command)
 
 

@@ -135,3 +135,6 @@ def phase_diagram(
         save_diagrams(diagrams, output, measured)
     ending = f"Wrote {output}" if output else "Add -o phases.png to draw the diagram."
     emit({"diagrams": records, "output": output}, ending, as_json)
+
+
+COMMANDS = (phase_diagram, fixed_point, critical_point, gain)

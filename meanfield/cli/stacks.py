@@ -1,22 +1,114 @@
 """Networks from command-line flags."""
 
+import dataclasses
+import inspect
 import math
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+from typer import Argument, Option
 
 import meanfield as mf
 from meanfield import checks
 from meanfield.architectures import NORMS
+from meanfield.cli.options import BiasVar
 
 _RESIDUAL_FLAGS = {"norm", "dropout", "norm_position", "scale", "out_weight_var"}
-_FLAGS = {
+_OWN_FLAGS = {
     "mlp": {"norm", "dropout"},
     "resnet": _RESIDUAL_FLAGS,
     "transformer": _RESIDUAL_FLAGS | {"heads", "tokens", "mlp_ratio", "causal", "qk_var", "vo_var"},
 }
-ARCHITECTURE_FLAGS = _FLAGS["transformer"]
+
+Count, Number, Word = int | None, float | None, str | None
 
 
-def _number(flag: str, text: str, words: dict[str, float | None]) -> float | None:
+@dataclass(frozen=True)
+class NetworkFlags:
+    """The flags that describe a network. None stands for one not given."""
+
+    act: Annotated[str, Argument(metavar="[ACTIVATION]", help="A name, or a formula in x.")] = "relu"
+    arch: Annotated[str, Option(help="mlp, resnet or transformer.")] = "mlp"
+    depth: Annotated[int, Option(help="The number of blocks.")] = 30
+    width: Annotated[Count, Option(help="The number of units; 256 by default.")] = None
+    weight_var: Annotated[Number, Option(help="By default critical for an mlp, and otherwise 2.")] = None
+    bias_var: BiasVar = 0
+    weights: Annotated[str, Option(help="Also orthogonal, uniform, truncated_normal, rademacher.")] = (
+        "gaussian"
+    )
+    norm: Annotated[Word, Option(help="layer, rms or none. The default is layer, but none in an mlp.")] = None
+    norm_position: Annotated[Word, Option(help="pre (the default) or post.")] = None
+    scale: Annotated[Word, Option(help="The branch's amplitude: a number, 1/sqrt(depth) or 1/depth.")] = None
+    out_weight_var: Annotated[Word, Option(help="Of the branch's last dense layer (1); none omits it.")] = (
+        None
+    )
+    dropout: Annotated[Number, Option(help="The fraction of units dropped.")] = None
+    heads: Annotated[Count, Option(help="4 by default.")] = None
+    tokens: Annotated[Count, Option(help="The sequence length; 16 by default.")] = None
+    mlp_ratio: Annotated[Number, Option(help="The MLP's hidden width over the width; 4 by default.")] = None
+    causal: Annotated[bool | None, Option("--causal", help="Mask later tokens.")] = None
+    qk_var: Annotated[Number, Option(help="The query and key weight variances' product (1).")] = None
+    vo_var: Annotated[Number, Option(help="The value and output weight variances' product (1).")] = None
+
+    @property
+    def architecture(self) -> str:
+        return checks.choice("--arch", self.arch, _OWN_FLAGS)
+
+    def title(self, net: mf.Network) -> str:
+        return f"{mf.activation(self.act)} {self.architecture}, depth {net.depth}, width {net.width}"
+
+    def build(self) -> mf.Network:
+        arch, depth = self.architecture, checks.count("--depth", self.depth, limit=checks.MAX_DEPTH)
+        width = 256 if self.width is None else self.width
+        given = {
+            name: value for name in _OWN_FLAGS["transformer"] if (value := getattr(self, name)) is not None
+        }
+        if stray := given.keys() - _OWN_FLAGS[arch]:
+            fitting = next(name for name, known in _OWN_FLAGS.items() if min(stray) in known)
+            flag = min(stray).replace("_", "-")
+            raise mf.InputError(f"--{flag} does not apply to --arch {arch}. Add --arch {fitting}.")
+        if arch == "mlp":
+            return mf.Network([self._plain_block()] * depth, width=width)
+        if self.scale is not None:
+            words = {"1/sqrt(depth)": 1 / math.sqrt(depth), "1/depth": 1 / depth}
+            given["scale"] = _number("--scale", self.scale, words)
+        if self.out_weight_var is not None:
+            given["out_weight_var"] = _number("--out-weight-var", self.out_weight_var, {"none": None})
+        given |= {"depth": depth, "width": width, "bias_var": self.bias_var, "weights": self.weights}
+        given["weight_var"] = 2 if self.weight_var is None else self.weight_var
+        if arch == "resnet":
+            return mf.resnet(self.act, **given)
+        return mf.transformer(self.act, **{"heads": 4, "tokens": 16, **given})
+
+    def _plain_block(self) -> tuple[Any, ...]:
+        norm = NORMS[checks.choice("--norm", self.norm or "none", NORMS)]
+        drop = (mf.Dropout(self.dropout),) if self.dropout else ()
+        weight_var = self.weight_var
+        if weight_var is None:
+            weight_var = mf.critical_point(self.act, bias_var=self.bias_var).weight_var
+        dense = mf.Dense(weight_var=weight_var, bias_var=self.bias_var, weights=self.weights)
+        return (mf.activation(self.act), *norm, *drop, dense)
+
+    def classic_stacks(self) -> dict[str, mf.Network]:
+        """The usual demonstration of vanishing and exploding signals, and of their cures."""
+        if self != NetworkFlags(self.act, depth=self.depth, width=self.width):
+            raise mf.InputError("--classic fixes the layers. Keep only the activation, --depth and --width.")
+        depth = checks.count("--depth", self.depth, limit=checks.MAX_DEPTH)
+        width = checks.count("--width", 64 if self.width is None else self.width, limit=checks.MAX_WIDTH)
+        he = (mf.Dense(weight_var=2), self.act)
+        blocks = {
+            "weight std 0.05": (mf.Dense(weight_var=0.05**2 * width), self.act),
+            "weight std 2.5": (mf.Dense(weight_var=2.5**2 * width), self.act),
+            "He": he,
+            "He, LayerNorm": (*he, mf.LayerNorm()),
+            "He, LayerNorm, skip": mf.Residual(*he, mf.LayerNorm()),
+        }
+        return {name: mf.Network([block] * depth, width=width) for name, block in blocks.items()}
+
+
+def _number(flag: str, text: str, words: dict[str, Any]) -> float | None:
     if checks.squash(text) in words:
         return words[checks.squash(text)]
     try:
@@ -25,56 +117,16 @@ def _number(flag: str, text: str, words: dict[str, float | None]) -> float | Non
         raise mf.InputError(f"{flag} must be a number or {' or '.join(words)}; got {text!r}.") from None
 
 
-def build_network(
-    act: str,
-    arch: str,
-    *,
-    depth: int,
-    width: int,
-    weight_var: float | None,
-    bias_var: float,
-    weights: str,
-    **flags: Any,
-) -> mf.Network:
-    """`flags` holds the architecture's own flags, with None for those not given."""
-    arch, depth = (
-        checks.choice("--arch", arch, _FLAGS),
-        checks.count("--depth", depth, limit=checks.MAX_DEPTH),
-    )
-    given = {name: value for name, value in flags.items() if value is not None}
-    if stray := given.keys() - _FLAGS[arch]:
-        fitting = next(name for name, known in _FLAGS.items() if min(stray) in known)
-        raise mf.InputError(
-            f"--{min(stray).replace('_', '-')} does not apply to --arch {arch}. Add --arch {fitting}."
-        )
-    if arch == "mlp":
-        norm = NORMS[checks.choice("--norm", given.get("norm", "none"), NORMS)]
-        drop = (mf.Dropout(given["dropout"]),) if given.get("dropout") else ()
-        if weight_var is None:
-            weight_var = mf.critical_point(act, bias_var=bias_var).weight_var
-        dense = mf.Dense(weight_var=weight_var, bias_var=bias_var, weights=weights)
-        return mf.Network([(mf.activation(act), *norm, *drop, dense)] * depth, width=width)
-    if "scale" in given:
-        given["scale"] = _number(
-            "--scale", given["scale"], {"1/sqrt(depth)": 1 / math.sqrt(depth), "1/depth": 1 / depth}
-        )
-    if "out_weight_var" in given:
-        given["out_weight_var"] = _number("--out-weight-var", given["out_weight_var"], {"none": None})
-    given |= {"weight_var": 2 if weight_var is None else weight_var, "bias_var": bias_var, "weights": weights}
-    if arch == "resnet":
-        return mf.resnet(act, depth=depth, width=width, **given)
-    return mf.transformer(act, depth=depth, width=width, **{"heads": 4, "tokens": 16, **given})
+def takes_network(command: Callable[..., None]) -> Callable[..., None]:
+    """Spread a command's first parameter, a `NetworkFlags`, into one flag for each field."""
 
+    @wraps(command)
+    def spread(**options: Any) -> None:
+        flags = {field.name: options.pop(field.name) for field in dataclasses.fields(NetworkFlags)}
+        command(NetworkFlags(**flags), **options)
 
-def classic_stacks(act: str, depth: int, width: int) -> dict[str, mf.Network]:
-    """The usual demonstration of vanishing and exploding signals, and of their cures."""
-    he = (mf.Dense(weight_var=2), act)
-    blocks = {
-        "weight std 0.05": (mf.Dense(weight_var=0.05**2 * width), act),
-        "weight std 2.5": (mf.Dense(weight_var=2.5**2 * width), act),
-        "He": he,
-        "He, LayerNorm": (*he, mf.LayerNorm()),
-        "He, LayerNorm, skip": mf.Residual(*he, mf.LayerNorm()),
-    }
-    depth = checks.count("--depth", depth, limit=checks.MAX_DEPTH)
-    return {name: mf.Network([block] * depth, width=width) for name, block in blocks.items()}
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [*inspect.signature(NetworkFlags).parameters.values(), *own]
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return spread

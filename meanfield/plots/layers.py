@@ -142,7 +142,7 @@ def plot_comparison(comparison: "Comparison", ax: Axes | None = None, quantity: 
 
 def comparison_figure(comparisons: Mapping[str, "Comparison"]) -> Figure:
     """One panel for each quantity: in a row for one network, and in a column for each of several."""
-    quantities = list(next(iter(comparisons.values())).matches)
+    quantities = list(next(iter(comparisons.values()))._shown)
     shape = (len(quantities), len(comparisons)) if len(comparisons) > 1 else (1, len(quantities))
     size = (2.9, 2.4) if len(comparisons) > 1 else (3.9, 3.2)
     figure = Figure(figsize=(size[0] * shape[1], size[1] * shape[0] + 0.6), layout="constrained")
