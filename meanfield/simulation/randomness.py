@@ -4,6 +4,7 @@ import math
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -33,6 +34,7 @@ def seed_words(seed: int) -> np.ndarray:
     return np.random.SeedSequence(seed).generate_state(2, np.uint32)
 
 
+@jax.jit
 def draw_key(seed: Array, draw: Array) -> Array:
     return jnp.stack(threefry((seed[0], seed[1]), (draw, np.uint32(0))))
 
@@ -48,24 +50,27 @@ class Randomness:
 
     def uniform(self, *shape: int) -> Array:
         """Uniform on the open interval from -1 to 1. In float64, float32's numbers with more digits."""
-        key = (self._key[0], self._key[1] ^ np.uint32(self._arrays_drawn))
+        place = np.uint32(self._arrays_drawn)
         self._arrays_drawn += 1
-        draw = partial(_uniform, key, self._block, shape, self._dtype)
-
-        def draw_apart() -> Array:
-            # Fused with what follows, the cipher is one chain too long for a CPU to overlap, and a
-            # normal takes half as long again. XLA cannot fuse across a branch; this one is always taken.
-            return lax.cond(self._block < np.uint32(2**31), draw, partial(jnp.zeros, shape, self._dtype))
-
-        return lax.platform_dependent(cpu=draw_apart, default=draw)
+        return _uniform(self._key, self._block, place, shape, self._dtype)
 
     def normal(self, *shape: int) -> Array:
         return math.sqrt(2) * lax.erf_inv(self.uniform(*shape))
 
 
-def _uniform(key: tuple[Array, Array], block: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    high, low = threefry(key, (lax.iota(jnp.uint32, math.prod(shape)).reshape(shape), block))
-    if dtype == np.float32:
-        return ((high >> 8).astype(jnp.int32) * 2 + (1 - 2**24)).astype(dtype) * 2.0**-24
-    steps = (high.astype(jnp.int64) << 21) + (low >> 11).astype(jnp.int64)
-    return (steps * 2 + (1 - 2**53)).astype(dtype) * 2.0**-53
+@partial(jax.jit, static_argnames=("shape", "dtype"))  # so that the cipher is traced once for each shape
+def _uniform(key: Array, block: Array, place: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    def draw() -> Array:
+        entries = lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
+        high, low = threefry((key[0], key[1] ^ place), (entries, block))
+        if dtype == np.float32:
+            return ((high >> 8).astype(jnp.int32) * 2 + (1 - 2**24)).astype(dtype) * 2.0**-24
+        steps = (high.astype(jnp.int64) << 21) + (low >> 11).astype(jnp.int64)
+        return (steps * 2 + (1 - 2**53)).astype(dtype) * 2.0**-53
+
+    def draw_apart() -> Array:
+        # Fused with what follows, the cipher is one chain too long for a CPU to overlap, and a normal
+        # takes half as long again. XLA cannot fuse across a branch; this one is always taken.
+        return lax.cond(block < np.uint32(2**31), draw, partial(jnp.zeros, shape, dtype))
+
+    return lax.platform_dependent(cpu=draw_apart, default=draw)

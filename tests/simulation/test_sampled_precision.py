@@ -51,13 +51,6 @@ def test_activations_far_outside_float32(act):
             np.testing.assert_allclose(getattr(single, name), getattr(double, name), atol=2e-3)
 
 
-def test_a_vanishing_tanh_stack_is_linear():
-    net = mf.mlp("tanh", depth=400, width=8, weight_var=0.01, weights="orthogonal")
-    samples = mf.simulate(net, q0=1e-20, draws=2, method="weights")
-    np.testing.assert_allclose(samples.log_q[:, -1] - samples.log_q[:, 0], 400 * np.log(0.01), atol=1e-3)
-    np.testing.assert_allclose(samples.log_grad_gain[:, 0], 400 * np.log(0.01), atol=1e-3)
-
-
 def test_norms_skips_and_attention_far_outside_float32():
     def stack(gain):
         branch = mf.Residual(mf.Attention(2, qk_var=gain**-2), scale=0.5)

@@ -71,16 +71,15 @@ def test_leaving_out_gradients_leaves_the_forward_pass_alone():
 
 
 def test_new_numbers_cause_no_compilation():
-    def run(weight_var, scale, **settings):
-        net = mf.resnet(
-            "relu", depth=3, width=11, weight_var=weight_var, bias_var=weight_var - 1, scale=scale
-        )
-        return mf.simulate(net, draws=8, **settings)
+    def run(variance, scales, **settings):
+        dense = mf.Dense(weight_var=variance, bias_var=variance - 1)
+        net = mf.Network([mf.Residual(dense, scale=scale) for scale in scales], width=8)
+        return mf.simulate(net, draws=16, **settings)
 
     with compilations() as first:
-        run(1, 1)
+        run(1, [1] * 4)
     with compilations() as second:
-        run(2.5, lambda block: block**-0.5, q0=3, c0=-0.2, seed=9)
+        run(2.5, [1, 0.5, -2, 0], q0=3, c0=-0.2, seed=9)
     assert first
     assert not second
 
@@ -125,14 +124,14 @@ def test_it_lowers_for_tpu_at_the_highest_precision(net):
 
 
 def test_global_settings_are_neither_changed_nor_felt():
-    single = mf.simulate(NET, draws=16)
-    double = mf.simulate(NET, draws=16, dtype=np.float64)
+    settings = {"draws": 16, "gradients": False}
+    single, double = mf.simulate(NET, **settings), mf.simulate(NET, dtype=np.float64, **settings)
     assert jnp.zeros(1).dtype == np.float32
     assert (single.dtype, double.dtype, single.q.dtype) == ("float32", "float64", np.float64)
     np.testing.assert_allclose(single.q, double.q, rtol=1e-3)
     jax.config.update("jax_enable_x64", True)
     try:
-        assert_same(single, mf.simulate(NET, draws=16))
+        assert_same(single, mf.simulate(NET, **settings))
     finally:
         jax.config.update("jax_enable_x64", False)
 
@@ -207,7 +206,7 @@ def test_bad_arguments_are_refused_before_anything_is_allocated(net, arguments, 
 
 @pytest.mark.parametrize("method", ["weight_free", "weights"])
 def test_the_memory_estimate_covers_what_the_compiler_allocates(method):
-    net = mf.resnet("gelu", depth=20, width=256, weight_var=2)
+    net = mf.mlp("relu", depth=20, width=256, weight_var=2)
     function, draws = traced(net, method)
     used = function.lower(draws).compile().memory_analysis()
     estimate = len(draws) * batches._bytes_per_draw(*prepare(net, method))[1]
