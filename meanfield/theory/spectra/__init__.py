@@ -1,0 +1,5 @@
+"""The spectrum of the input-output Jacobian, by free probability."""
+
+from meanfield.theory.spectra.result import Spectrum, spectrum
+
+__all__ = ["Spectrum", "spectrum"]

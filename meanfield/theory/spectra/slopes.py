@@ -1,0 +1,85 @@
+"""The moments of d = φ′(h)² for a Gaussian h, and the stretches of h on which d is constant."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from meanfield.checks import Floats
+from meanfield.errors import NoAnswerError
+from meanfield.integrals.closed_forms import Rectifier, Sine
+from meanfield.integrals.gaussian import Integrals
+from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
+
+_REACH = 38.0
+_GAUSSIAN_EDGES = mirrored([0, 2, 4, 6.5, 9, 13, _REACH])
+_PANELS_AT_ONCE = 4000
+_WORST_ERROR = 1e-5
+_PROBES = mirrored(np.geomspace(1e-6, 1e6, 97))
+
+
+class Flats(NamedTuple):
+    """The intervals between kinks on which φ is a straight line, and d on each."""
+
+    low: Floats
+    high: Floats
+    square: Floats
+
+    def masses(self, log_q: float) -> Floats:
+        low, high = np.array([self.low, self.high]) * np.exp(-log_q / 2)
+        return np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
+
+
+@lru_cache(maxsize=128)
+def flats(tables: Integrals) -> Flats:
+    shape, found = tables.shape, []
+    ends = np.concatenate([[-np.inf], np.unique(shape.kinks), [np.inf]])
+    for low, high in zip(ends[:-1], ends[1:], strict=True):
+        x = (_PROBES[:, None] + [end for end in (0, low, high) if np.isfinite(end)]).ravel()
+        slopes = shape.slope(x[(x > low) & (x < high)])
+        if len(slopes) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max():
+            found.append((low, high, np.median(slopes) ** 2))
+    return Flats(*np.reshape(found, (-1, 3)).T)
+
+
+def working_log_q(tables: Integrals, log_q: float) -> float:
+    """A log variance within float64's range at which d has the same law."""
+    if isinstance(tables, Rectifier):
+        return 0.0
+    # From q = 25 on, h is uniform over the sine's period to within exp(-50).
+    return min(max(log_q, -600.0), np.log(25.0) if isinstance(tables, Sine) else 600.0)
+
+
+def relative_variances(tables: Integrals, log_q: Floats) -> Floats:
+    """Var d / E[d]² at each log variance."""
+    distinct, index = np.unique(log_q, return_inverse=True)
+    size = max(1, _PANELS_AT_ONCE // (len(_GAUSSIAN_EDGES) + len(tables.shape.edges)))
+    parts = [_integrate(tables, np.exp(distinct[n : n + size] / 2)) for n in range(0, len(distinct), size)]
+    return np.concatenate(parts)[index]
+
+
+def _integrate(tables: Integrals, sigma: Floats) -> Floats:
+    shape = tables.shape
+    # Dividing by a typical slope keeps the fourth power in range.
+    size = abs(shape.slope(sigma[:, None] * np.array([-2, -1, -0.3, 0.3, 1, 2]))).max(axis=1)
+    size = np.where((size > 0) & ((sigma < 1) | (size > 1)), size, 1)
+
+    def integrand(z: Floats, owner: Indices) -> Floats:
+        root = np.sqrt(normal_density(z))
+        square = (shape.slope(z * sigma[owner, None]) / size[owner, None]) ** 2 * root
+        return np.array([square * root, square * square, square, root])
+
+    edges = shape.edges_within(_REACH * sigma.max()) / sigma[:, None]
+    panels = Panels.between(_GAUSSIAN_EDGES, edges, reach=_REACH)
+    rule = refine(integrand, panels, np.full(len(sigma), max(1e-10, 1e3 * shape.precision)), watched=2)
+    weighted, fourth, square, root = rule.values
+    mean = rule.integrate(weighted)
+    tail = rule.integrate(fourth * (abs(rule.nodes) > _REACH - 3)) / rule.integrate(fourth)
+    if not (is_good := (rule.error.max(axis=0) < _WORST_ERROR) & (tail < _WORST_ERROR)).all():
+        raise NoAnswerError(
+            f"E[φ′⁴] of {shape.name} at q = {sigma[~is_good][0] ** 2:.4g} is infinite or cannot be integrated, "
+            "so the spectrum's variance is unknown. Measure it with simulate_spectrum."
+        )
+    excess = square / mean[rule.owner, None] - root
+    return rule.integrate(excess, excess)
