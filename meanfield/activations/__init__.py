@@ -12,14 +12,20 @@ from meanfield.activations.base import Activation, integrals
 from meanfield.activations.callables import define_callable, fingerprint
 from meanfield.activations.catalogue import CATALOGUE, find_name
 from meanfield.activations.definition import Definition
-from meanfield.activations.operations import NUMPY, jax_operations, sympy_operations
+from meanfield.activations.operations import NUMPY, jax_operations, sympy_operations, torch_operations
+from meanfield.activations.torch_callables import (
+    define_torch_callable,
+    needs_torch,
+    on_tensors_if_able,
+    torch_fingerprint,
+)
 from meanfield.errors import InputError
 
 _MAX_KINKS = 1000
 
 
 def activation(act: Any, *, kinks: Any = None, **parameters: float) -> Activation:
-    """An activation from a name, a formula in x, a SymPy expression, or a JAX or NumPy function.
+    """An activation from a name, a formula in x, a SymPy expression, or a JAX, NumPy or torch callable.
 
     Args:
         kinks: where a formula or function is not smooth. Those not given are found.
@@ -51,8 +57,8 @@ def activation(act: Any, *, kinks: Any = None, **parameters: float) -> Activatio
         raise InputError(
             f"act must be a name such as 'tanh', a formula in x or a function; got {reprlib.repr(act)}."
         )
-    make = _from_callable if isinstance(act, Hashable) else _from_callable.__wrapped__
-    return make(act, known, fingerprint(act))
+    make, mark = (_from_torch, torch_fingerprint) if needs_torch(act) else (_from_callable, fingerprint)
+    return (make if isinstance(act, Hashable) else make.__wrapped__)(act, known, mark(act))
 
 
 def _check_parameters(name: str, given: dict[str, float]) -> list[float]:
@@ -79,6 +85,7 @@ def _named(name: str, *values: float) -> Activation:
             lambda x: entry.value(jax_operations(), x, **settings),
             lambda x: entry.value(sympy_operations(), x, **settings),
             entry.kinks,
+            torch=lambda x: entry.value(torch_operations(x.dtype, x.device), x, **settings),
         )
     )
 
@@ -102,4 +109,10 @@ def _from_formula(source: Any, kinks: tuple[float, ...]) -> Activation:
 def _from_callable(
     function: Callable[[Any], Any], kinks: tuple[float, ...], _fingerprint: bytes
 ) -> Activation:
-    return _examined(define_callable(function, kinks))
+    definition = define_callable(function, kinks)
+    return _examined(dataclasses.replace(definition, torch=on_tensors_if_able(function, definition.name)))
+
+
+@lru_cache(maxsize=64)
+def _from_torch(function: Callable[[Any], Any], kinks: tuple[float, ...], _fingerprint: bytes) -> Activation:
+    return _examined(define_torch_callable(function, kinks))

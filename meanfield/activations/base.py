@@ -10,6 +10,7 @@ import numpy as np
 from meanfield import checks
 from meanfield.activations.callables import has_jax_form
 from meanfield.activations.definition import Definition
+from meanfield.activations.torch_callables import is_tensor, no_torch_form
 from meanfield.errors import InputError, report_unanswered
 from meanfield.integrals import integrals_of
 from meanfield.integrals.gaussian import Integrals
@@ -32,12 +33,14 @@ class Activation:
         return integrals_of(form.name, form.value, form.slope, form.kinks, form.tolerance)
 
     def __call__(self, x: Any) -> Any:
-        """φ(x), as a JAX array for a JAX array, a float for a number and a NumPy array otherwise."""
+        """φ(x), in x's own array type: a JAX array, a torch tensor, a float, or else a NumPy array."""
+        if is_tensor(x):
+            return _on_tensor(self, x)
         if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
             return jax_form(self)(x * 1.0)
         array = np.asarray(x)
         if array.dtype.kind not in "biuf":
-            raise InputError(f"x must be real numbers, as a NumPy or JAX array; got {array.dtype} values.")
+            raise InputError(f"x must be real numbers, as an array or a tensor; got {array.dtype} values.")
         with np.errstate(all="ignore"):
             y = np.asarray(self._definition.value(array.astype(float)))
         y = y.astype(array.dtype if array.dtype.kind == "f" else float)
@@ -54,6 +57,16 @@ class Activation:
     def slope_moment(self, q: Any) -> Any:
         """E[φ′²], which is infinite if φ jumps."""
         return unwrap(expectation(self, "slope_square", checks.variances("q", q)))
+
+
+def _on_tensor(act: Activation, x: Any) -> Any:
+    if act._definition.torch is None:
+        raise no_torch_form(act.name)
+    if x.is_complex():
+        raise InputError(f"x must be real numbers; got {x.dtype} values.")
+    x = x if x.is_floating_point() else x * 1.0
+    # In half precision every step of a formula would round, and a shaped activation would cancel.
+    return act._definition.torch(x.float() if x.element_size() < 4 else x).to(x.dtype)
 
 
 def integrals(act: Activation) -> Integrals:

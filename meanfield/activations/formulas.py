@@ -12,7 +12,7 @@ from numpy.polynomial.polynomial import polyfit, polyval
 
 from meanfield.activations.conversion import check_size, from_sympy, to_sympy
 from meanfield.activations.definition import Definition
-from meanfield.activations.operations import NUMPY, Operations, jax_operations
+from meanfield.activations.operations import NUMPY, Operations, jax_operations, torch_operations
 from meanfield.activations.parsing import another_variable, parse
 from meanfield.activations.primitives import Tree
 from meanfield.activations.rewriting import stabilise
@@ -68,6 +68,7 @@ def _define(tree: Tree, name: str) -> Definition:
         slope = _beside_zero(slope)
     _check_real(stable, value)
     traceable = cache(lambda: _traceable(value, slope))
+    differentiable = cache(lambda: _differentiable(value, slope))
     return Definition(
         name=name,
         label=name,
@@ -77,6 +78,7 @@ def _define(tree: Tree, name: str) -> Definition:
         sympy=partial(to_sympy, tree),
         kinks=kinks(tree),
         tolerance=TOLERANCE,
+        torch=lambda x: differentiable()(x),
     )
 
 
@@ -140,3 +142,32 @@ def _traceable(value: Program, slope: Program) -> Callable[[Any], Any]:
     phi = jax.custom_jvp(lambda x: run(value, x))
     phi.defjvps(lambda tangent, _, x: run(slope, x) * tangent)
     return lambda x: phi(m.xp.asarray(x, dtype=m.xp.result_type(x, 1.0)))
+
+
+def _differentiable(value: Program, slope: Program) -> Callable[[Any], Any]:
+    """The torch form, which like the JAX one takes its derivative from the slope's own formula."""
+    import torch
+
+    def run(program: Program, x: Any) -> Any:
+        y = program(torch_operations(x.dtype, x.device), x)
+        return y.clone() if y is x else y if torch.is_tensor(y) else torch.full_like(x, y)
+
+    class Formula(torch.autograd.Function):
+        generate_vmap_rule = True
+
+        @staticmethod
+        def forward(x: Any) -> Any:
+            return run(value, x)
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+            ctx.save_for_backward(*inputs)
+            ctx.save_for_forward(*inputs)
+
+        @staticmethod
+        def backward(ctx: Any, *outer: Any) -> Any:
+            return outer[0] * run(slope, *ctx.saved_tensors)
+
+        jvp = backward
+
+    return Formula.apply

@@ -1,13 +1,20 @@
-"""The same elementary functions in NumPy, JAX and SymPy, so that an activation is written once."""
+"""The same elementary functions in NumPy, JAX, SymPy and torch, so that an activation is written once."""
 
 import math
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 from scipy import special
 
 Operations = SimpleNamespace
+
+_SHARED_WITH_NUMPY = (
+    "abs arccos arcsin arcsinh arctan arctanh clip cos cosh exp expm1 less less_equal log log1p logaddexp "
+    "logical_or maximum minimum sign sin sinh tan tanh"
+)
 
 NUMPY = Operations(
     xp=np,
@@ -70,4 +77,44 @@ def sympy_operations() -> Operations:
         sqrt=sympy.sqrt,
         pi=sympy.pi,
         number=lambda value: sympy.Rational(repr(value)),
+    )
+
+
+@cache
+def torch_operations(dtype: Any, device: Any) -> Operations:
+    """For tensors of one dtype and device, which Python numbers are converted to."""
+    import torch
+
+    def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *parts: function(
+            *(
+                part if torch.is_tensor(part) else torch.tensor(part, dtype=dtype, device=device)
+                for part in parts
+            )
+        )
+
+    def where(test: Any, yes: Any, no: Any) -> Any:
+        return lifted(partial(torch.where, torch.as_tensor(test, device=device)))(yes, no)
+
+    xp = SimpleNamespace(
+        **{name: lifted(getattr(torch, name)) for name in _SHARED_WITH_NUMPY.split()},
+        power=lifted(torch.pow),
+        equal=lifted(torch.eq),
+        finfo=torch.finfo,
+    )
+    return Operations(
+        xp=xp,
+        tanh=xp.tanh,
+        sin=xp.sin,
+        expm1=xp.expm1,
+        erf=torch.erf,
+        erfc=torch.erfc,
+        sigmoid=torch.sigmoid,
+        normal_cdf=lambda x: torch.erfc(-x * math.sqrt(0.5)) / 2,
+        softplus=lambda x: -torch.nn.functional.logsigmoid(-x),  # torch's softplus jumps at 20
+        where=where,
+        clip=lambda x, low, high: where(x <= low, low, where(x >= high, high, x)),
+        sqrt=math.sqrt,
+        pi=math.pi,
+        number=float,
     )
