@@ -1,0 +1,162 @@
+"""The compiled pass that multiplies up the Jacobians of a batch of draws, from the output backwards."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from meanfield.activations.base import Activation, jax_form
+from meanfield.simulation.explicit import ExplicitDense
+from meanfield.simulation.frames import orthonormal_columns
+from meanfield.simulation.nonlinearity import Nonlinearity
+from meanfield.simulation.program import Pattern
+from meanfield.simulation.randomness import Randomness
+from meanfield.simulation.rules import Centre, Drop, Normalise
+from meanfield.simulation.scaled import ZERO, Scaled, values_at
+from meanfield.simulation.spectra.product import Product, begin, refactor
+from meanfield.simulation.step import Pullback, Step
+
+_SLOPE_PROBES = np.outer([-1, 1], np.geomspace(1, 1e4, 2000))
+
+
+class Factor(NamedTuple):
+    """One layer of one draw."""
+
+    step: Step
+    pullback: Pullback
+    log2_gain: Array  # roughly, the size of its output over that of its input, for each token
+    is_exact_projection: Array | bool
+
+
+@partial(jax.jit, static_argnames=("parts", "size"))
+def random_frames(keys: Array, beyond: Array, *, parts: int, size: int) -> Product:
+    """For each draw, an empty product for each of the Jacobian's independent diagonal blocks."""
+
+    def one(key: Array) -> Product:
+        frame = orthonormal_columns(Randomness(key, beyond, np.float64).normal(size, size))
+        return jax.vmap(begin)(jnp.broadcast_to(frame, (parts, size, size)))
+
+    return jax.vmap(one)(keys)
+
+
+@partial(jax.jit, static_argnames=("pattern", "is_generic"))
+def pull_back(
+    keys: Array,
+    state: Product,
+    inputs: list[Scaled],
+    numbers: Scaled,
+    first: Array,
+    *,
+    pattern: Pattern,
+    is_generic: bool,
+) -> Product:
+    """Extend each draw's product through a segment, given the inputs that the forward pass kept.
+
+    `is_generic` says that closed gates and narrow layers are the network's only ways to lose rank.
+    """
+
+    def cycle(state: Product, key: Array, inputs: list[Scaled], numbers: Scaled, layer: Array) -> Product:
+        factors = _draw_factors(pattern, inputs, numbers, key, layer)[::-1]
+        for factor, following in zip(factors, [*factors[1:], factors[0]], strict=True):
+            # A random dense layer is conditioned well enough to share the next layer's factorisation.
+            can_wait = _is_continuous_dense(factor.step) and not isinstance(following.step, ExplicitDense)
+            state = _extend(state, factor, is_generic, can_wait)
+        return state
+
+    def batch_cycle(state: Product, slices: Any) -> tuple[Product, None]:
+        return jax.vmap(cycle, (0, 0, 0, None, None))(state, keys, *slices), None
+
+    repeats = len(numbers.values)
+    slices = (inputs, numbers, first + len(pattern) * jnp.arange(repeats, dtype=jnp.uint32))
+    if repeats == 1:  # the width may change, which a loop forbids
+        return batch_cycle(state, jax.tree.map(lambda leaf: leaf[0], slices))[0]
+    return lax.scan(batch_cycle, state, slices, reverse=True)[0]
+
+
+@jax.jit
+def settle(state: Product) -> Product:
+    """Factor the last layer too, in case it was waiting for another."""
+
+    def one(part: Product) -> Product:
+        return refactor(part, jnp.full(part.frame.shape[1], abs(part.frame).max()), False)
+
+    return jax.vmap(jax.vmap(one))(state)
+
+
+def _draw_factors(
+    pattern: Pattern, inputs: list[Scaled], numbers: Scaled, key: Array, layer: Array
+) -> list[Factor]:
+    taken: list[Scaled] = []
+
+    def take() -> Scaled:
+        taken.append(Scaled(numbers.values[len(taken)], numbers.exponent[len(taken)]))
+        return taken[-1]
+
+    factors, remaining = [], iter(take, None)
+    for offset, (steps, x) in enumerate(zip(pattern, inputs, strict=True)):
+        random = Randomness(key, layer + offset, x.values.dtype)
+        for step in steps:
+            y, pullback = step.apply(x, remaining, random)
+            is_exact = taken[-1].values[0] == 0 if isinstance(step, Normalise) else isinstance(step, Centre)
+            factors.append(Factor(step, pullback, y.exponent - x.exponent, is_exact))
+            x = y
+    return factors
+
+
+def _extend(state: Product, factor: Factor, is_generic: bool, can_wait: bool) -> Product:
+    """One draw's product after one more layer. The arrays' first axis is the diagonal block."""
+    step, (parts, _, units) = factor.step, state.frame.shape
+    # One more direction, with no special alignment, shows how large the others should come out.
+    probe = (1 + np.sin(np.arange(units) ** 2) / 4) * np.where(np.cos(np.arange(units) ** 2) > 0, 1, -1)
+    probe = probe * abs(state.frame).max((1, 2), keepdims=True)
+    moved, log2_size = _pull(factor, jnp.concatenate([state.frame, probe], axis=1))
+    frame, unit_gains = moved[:, :-1], abs(moved[:, -1])
+    log_scales = state.log_scales + math.log(2) * log2_size[:, None]
+    is_resolved = state.is_resolved & ~jnp.isnan(log2_size)
+    if can_wait:
+        return Product(frame, log_scales, state.triangle, is_resolved)
+
+    can_be_singular = factor.is_exact_projection
+    if isinstance(step, Nonlinearity) and slope_underflows(step.act):
+        is_lost = (unit_gains < np.finfo(float).tiny * 2**64) & (state.frame != 0).any(1)
+        is_resolved &= ~is_lost.any(-1)
+    elif isinstance(step, Nonlinearity | Drop):
+        can_be_singular = not is_generic
+    else:
+        size = abs(moved).max((1, 2))
+        if isinstance(step, Centre | Normalise):  # these may leave nothing of the probe either
+            gain = factor.log2_gain.reshape(parts, -1).max(-1) - log2_size
+            size = jnp.maximum(size, abs(probe).max((1, 2)) * jnp.exp2(jnp.minimum(gain, 64)))
+        unit_gains = jnp.broadcast_to(size[:, None], unit_gains.shape)
+        can_be_singular |= isinstance(step, ExplicitDense) and not (is_generic or _is_continuous_dense(step))
+    extended = Product(frame, log_scales, state.triangle, is_resolved)
+    return jax.vmap(refactor, (0, 0, None))(extended, unit_gains, can_be_singular)
+
+
+def _pull(factor: Factor, frame: Array) -> tuple[Array, Array]:
+    """The frame after the layer's transpose, and for each diagonal block the exponent taken out of it."""
+    parts, count, _ = frame.shape
+    tokens = len(factor.log2_gain)
+    cotangents = frame.swapaxes(0, 1).reshape(count, tokens, -1)
+    moved = jax.vmap(factor.pullback)(Scaled(cotangents, jnp.zeros((count, tokens, 1), frame.dtype)))
+    exponents = moved.exponent.reshape(count, parts, -1)
+    exponent = jnp.where(jnp.isnan(exponents).any((0, 2)), jnp.nan, exponents.max((0, 2)))
+    values = values_at(moved, exponent.repeat(tokens // parts)[:, None])
+    return values.reshape(count, parts, -1).swapaxes(0, 1), jnp.where(exponent < ZERO / 2, 0, exponent)
+
+
+def _is_continuous_dense(step: Step) -> bool:
+    return isinstance(step, ExplicitDense) and step.law != "rademacher"
+
+
+@lru_cache(maxsize=256)
+def slope_underflows(act: Activation) -> bool:
+    """Whether φ′ fades away, as tanh's does, so that a computed zero is not an exact one."""
+    with jax.ensure_compile_time_eval():
+        points = jnp.asarray(_SLOPE_PROBES)
+        slopes = abs(np.asarray(jax.jvp(jax_form(act), (points,), (jnp.ones_like(points),))[1]))
+    return bool(((slopes > 0) & (slopes < 1e-12 * np.nanmax(slopes))).any())

@@ -1,0 +1,104 @@
+"""A network whose Jacobian is sampled a batch of draws at a time."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from meanfield.activations import Activation
+from meanfield.errors import InputError
+from meanfield.layers import Attention, Dense, Dropout
+from meanfield.network import Network, distinct_layers, walk
+from meanfield.simulation import batches, passes
+from meanfield.simulation.options import Options
+from meanfield.simulation.program import dense_layers, distinct_blocks
+from meanfield.simulation.randomness import seed_words
+from meanfield.simulation.sampler import Sampler
+from meanfield.simulation.spectra.jacobians import pull_back, random_frames, settle
+from meanfield.start import GaussianStart
+
+_COPIES = 8  # a generous count of the temporaries that the compiler keeps of each array
+
+
+class Factored(NamedTuple):
+    """Each diagonal block of J has the singular values of `diag(exp(log_scales)) @ triangle`."""
+
+    log_scales: Array  # [draws, blocks, size]
+    triangle: Array  # [draws, blocks, size, size]
+    is_resolved: Array  # [draws]
+    overflowed: Array  # [draws]
+
+
+class JacobianSampler(Sampler):
+    """Draws the networks that `simulate` does with explicit weights, and follows its first example."""
+
+    def __init__(self, net: Network, start: GaussianStart, options: Options) -> None:
+        super().__init__(net, start, options)
+        self._parts, self._size = _diagonal_blocks(net)
+        self._is_generic = all(
+            isinstance(layer, Activation | Dropout)
+            or (isinstance(layer, Dense) and layer.weights != "rademacher")
+            for layer in distinct_layers(net)
+        )
+
+    def trace(self, draws: Any) -> Any:
+        """The `Factored` Jacobians of the draws that have these indices. JAX can trace this."""
+        tokens = self._tokens
+        keys, pair, _ = self._layer_zero(seed_words(self._options.seed), draws)
+        x, inputs = jax.tree.map(lambda leaf: leaf[:, :tokens], pair), []
+        for pattern, numbers, first in self._segments:
+            x, _, kept = passes.forward(
+                keys, x, numbers, np.uint32(first), pattern=pattern, tokens=tokens, keep_inputs=True
+            )
+            inputs.append(kept)
+        state = random_frames(keys, np.uint32(self._depth + 1), parts=self._parts, size=self._size)
+        for pattern, numbers, first in reversed(self._segments):
+            state = pull_back(
+                keys,
+                state,
+                inputs.pop(),
+                numbers,
+                np.uint32(first),
+                pattern=pattern,
+                is_generic=self._is_generic,
+            )
+        state = settle(state)
+        overflowed = jnp.isnan(x.exponent).any((1, 2)) | jnp.isnan(state.log_scales).any((1, 2))
+        return Factored(state.log_scales, state.triangle, state.is_resolved.all(1), overflowed)
+
+
+def _diagonal_blocks(net: Network) -> tuple[int, int]:
+    """How many independent blocks J has, and the rows in each. Only attention couples the tokens."""
+    tokens = net.tokens or 1
+    if any(isinstance(layer, Attention) for layer in distinct_layers(net)):
+        return 1, tokens * net.widths[-1]
+    return tokens, net.widths[-1]
+
+
+def plan_jacobians(net: Network, options: Options, draws: int) -> batches.Schedule:
+    """The batch size and the number of batches in flight. Refuses a network too large for one draw."""
+    tokens, (_, size) = net.tokens or 1, _diagonal_blocks(net)
+    entries = size * tokens * max(net.widths)
+    for block, width in distinct_blocks(net):
+        shapes = [(fan_in, layer.width or fan_in) for layer, fan_in in dense_layers(block, width)]
+        widest = max([width, *map(max, shapes)])
+        heads = [layer.heads for layer in walk(block) if isinstance(layer, Attention)]
+        weights = sum(rows * columns for rows, columns in shapes) + 4 * len(heads) * widest**2
+        entries = max(entries, weights + size * tokens * (widest + tokens * sum(heads)))
+    working = 8 * _COPIES * entries
+    total = working + 8 * tokens * sum(net.widths)
+    if total > batches.MAX_DRAW_BYTES:
+        raise InputError(
+            f"One Jacobian of this network needs about {total / 2**30:,.0f} GiB; the limit is "
+            f"{batches.MAX_DRAW_BYTES // 2**30}. Use a smaller width, or fewer tokens."
+        )
+    if options.device.platform == "cpu":
+        workers = max(1, min(os.cpu_count() or 1, batches.CPU_BUDGET_BYTES // total))
+        fitting = min(batches.CPU_BATCH_BYTES // working, batches.CPU_BUDGET_BYTES // (workers * total))
+    else:
+        workers, fitting = 1, batches.ACCELERATOR_BUDGET_BYTES // total
+    largest = 1 << max(fitting.bit_length() - 1, 0)
+    return batches.Schedule(min(largest, 1 << (draws - 1).bit_length()), workers)
