@@ -1,0 +1,147 @@
+"""Findings, and the grading of numbers that can be predicted or measured alike."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from meanfield.results import Result, format_log
+
+RISKS = ("low", "medium", "high")
+
+
+class Limits(NamedTuple):
+    """A number past `medium` is a finding, and one past `high` a grave one."""
+
+    medium: float
+    high: float
+
+    def risk(self, size: float) -> str | None:
+        return "high" if size > self.high else "medium" if size > self.medium else None
+
+
+# In decades. They were set against real training: see docs/advice.md.
+VANISHING = Limits(3, 8)
+EXPLODING = Limits(3, 7)
+CHAOS = Limits(2, 4)
+COLLAPSE = Limits(1.5, 2.3)
+DRIFT = Limits(3, 8)
+
+_RESCALE = "Initialise with recommend or initialize."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Finding(Result):
+    """One reason why training may not start.
+
+    Attributes:
+        kind: "vanishing_gradient", "exploding_gradient", "collapse", "ill_conditioned", "unstable_variance"
+            or "too_narrow"; from `probe`, also "identical_layers".
+        cause: what is wrong, with its number.
+        fix: what to change.
+        value: that number.
+        risk: "medium" or "high".
+    """
+
+    kind: str
+    cause: str
+    fix: str
+    value: float
+    risk: str
+
+
+def overall_risk(findings: Iterable[Finding]) -> str:
+    return max((finding.risk for finding in findings), key=RISKS.index, default="low")
+
+
+def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(findings, key=lambda finding: -RISKS.index(finding.risk)))
+
+
+def describe(findings: Iterable[Finding]) -> list[str]:
+    """Two lines of text for each finding."""
+    return [line for f in findings for line in (f"{f.kind} ({f.risk}): {f.cause}", f"  Fix: {f.fix}")]
+
+
+def grade(
+    *,
+    log_grad_gain: float = math.nan,
+    log_q_ratio: float = math.nan,
+    one_minus_c: float = math.nan,
+    one_minus_c0: float = 1.0,
+    one_minus_token_c: float = math.nan,
+    one_minus_token_c0: float = 1.0,
+) -> tuple[Finding, ...]:
+    """The findings that these numbers support, gravest first. NaN stands for a number that is not known.
+
+    Args:
+        log_grad_gain: the natural log of the squared gradient norm at the first layer over that at the last.
+        log_q_ratio: the natural log of the last layer's q over the first's.
+        one_minus_c, one_minus_token_c: at the last layer; those ending in 0 are at the first.
+    """
+    found = (
+        _gradient(log_grad_gain, log_q_ratio),
+        _collapse(one_minus_c, one_minus_c0),
+        _token_collapse(one_minus_token_c, one_minus_token_c0),
+        _drift(log_q_ratio),
+    )
+    return gravest_first(finding for finding in found if finding)
+
+
+def _exp(log: float) -> float:
+    return math.inf if log > 709 else math.exp(log)
+
+
+def _gradient(log_gain: float, log_q_ratio: float) -> Finding | None:
+    decades, gain = log_gain / math.log(10), format_log(log_gain, 3)
+    cause = f"The squared gradient norm is multiplied by {gain} on its way back through the network."
+    if risk := VANISHING.risk(-decades):
+        fix = f"Raise the weight variance. {_RESCALE}"
+        return Finding("vanishing_gradient", cause, fix, _exp(log_gain), risk)
+    # Gain that the growth of q does not explain is chaos, which does harm much sooner than mere scale.
+    log_chaos = log_gain - log_q_ratio
+    chaos, scale = CHAOS.risk(log_chaos / math.log(10)), EXPLODING.risk(decades)
+    if chaos:
+        cause += (
+            f" The network is chaotic: relative to the signal, the squared distance between two close inputs "
+            f"grows {format_log(log_chaos, 3)} times."
+        )
+    if not (chaos or scale):
+        return None
+    risk = "high" if "high" in (chaos, scale) else "medium"
+    fix = f"Lower the weight variance, or the scale of residual branches. {_RESCALE}"
+    return Finding("exploding_gradient", cause, fix, _exp(log_gain), risk)
+
+
+def _lost_decades(last: float, first: float) -> float:
+    if not first > 0 or math.isnan(last):
+        return math.nan
+    return math.log10(first / last) if last > 0 else math.inf
+
+
+def _cosine(one_minus_c: float) -> str:
+    return f"1 - {one_minus_c:.2g}" if 0 < one_minus_c < 1e-4 else f"{1 - one_minus_c:.5g}"
+
+
+def _collapse(last: float, first: float) -> Finding | None:
+    if not (risk := COLLAPSE.risk(_lost_decades(last, first))):
+        return None
+    cause = f"Different inputs end up alike: their cosine goes from {_cosine(first)} to {_cosine(last)}."
+    fix = "Shape the activation (keep_activation=False), or use residual blocks scaled by 1/sqrt(depth)."
+    return Finding("collapse", cause, fix, 1 - last, risk)
+
+
+def _token_collapse(last: float, first: float) -> Finding | None:
+    if not (risk := COLLAPSE.risk(_lost_decades(last, first))):
+        return None
+    cause = f"An example's tokens end up alike: their cosine goes from {_cosine(first)} to {_cosine(last)}."
+    fix = "Normalise before each branch rather than after the sum, and scale branches by 1/sqrt(depth)."
+    return Finding("collapse", cause, fix, 1 - last, risk)
+
+
+def _drift(log_q_ratio: float) -> Finding | None:
+    if not (risk := DRIFT.risk(abs(log_q_ratio) / math.log(10))):
+        return None
+    cause = f"The signal's mean square is multiplied by {format_log(log_q_ratio, 3)} on its way through."
+    fix = f"{'Lower' if log_q_ratio > 0 else 'Raise'} the weight variance, or normalise. {_RESCALE}"
+    return Finding("unstable_variance", cause, fix, _exp(log_q_ratio), risk)

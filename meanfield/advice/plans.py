@@ -1,0 +1,168 @@
+"""`recommend`: the best initialisation for a plain stack."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from meanfield import checks
+from meanfield.activations import Activation, activation
+from meanfield.activations.base import integrals
+from meanfield.advice import findings
+from meanfield.advice.candidates import Candidate, candidates
+from meanfield.advice.diagnosis import SENSITIVITY, Diagnosis, diagnose
+from meanfield.advice.shaping import ShapedActivation
+from meanfield.network import Network, mlp
+from meanfield.results import Result, plain
+
+MAX_PLAN_DEPTH = 10_000  # every candidate is followed through every layer
+
+_DECADES = np.arange(-24, 25) / 4
+_WEIGHT_REASONS = {
+    "orthogonal": "Square orthogonal weights add nothing to the spectrum's relative variance; Gaussian ones add 1 a layer.",
+    "gaussian": "Gaussian weights need no factorisation, but widen the Jacobian's spectrum.",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Result):
+    """How to initialise a plain stack.
+
+    Attributes:
+        name: the idea behind it, in a few words.
+        activation: the one asked for, or its shaped form.
+        weight_var, bias_var, weights: for the hidden layers.
+        q: the variance that the first layer must give its pre-activations.
+        q_range: the lowest and highest such variance at which gradients and q stay in bounds, searched a
+            millionfold to each side of `q`. NaN if they are out of bounds at `q` itself.
+        network: the stack, for `diagnose(plan.network, q0=plan.q)` and the like.
+        diagnosis: the result of that call.
+        reasons, caveats: sentences.
+        runners_up: the other plans considered, best first.
+    """
+
+    name: str
+    activation: Activation
+    weight_var: float
+    bias_var: float
+    weights: str
+    q: float
+    q_range: tuple[float, float]
+    network: Network
+    diagnosis: Diagnosis
+    reasons: tuple[str, ...]
+    caveats: tuple[str, ...]
+    runners_up: tuple["Plan", ...] = ()
+
+    def jax_initializers(self) -> Any:
+        """Functions in the style of `jax.nn.initializers` that draw this plan's layers."""
+        from meanfield.frameworks.initializers import jax_initializers
+
+        return jax_initializers(self)
+
+    def torch_initializers(self) -> Any:
+        """Functions in the style of `torch.nn.init` that fill this plan's layers in place."""
+        from meanfield.frameworks.initializers import torch_initializers
+
+        return torch_initializers(self)
+
+    def _public_fields(self) -> dict[str, Any]:
+        shaping = dict(self.activation.parameters) if isinstance(self.activation, ShapedActivation) else None
+        size = {"depth": self.network.depth, "width": self.network.width}
+        return super()._public_fields() | {"network": size, "shaping": plain(shaping)}
+
+    def _rows(self) -> dict[str, str]:
+        rows = {
+            "name": self.name,
+            "activation": str(self.activation),
+            **{name: f"{getattr(self, name):.10g}" for name in ("weight_var", "bias_var")},
+            "weights": self.weights,
+            "q": f"{self.q:g}",
+            "risk": f"{self.diagnosis.risk}, at depth {self.network.depth} and width {self.network.width}",
+        }
+        others = [
+            f"{plan.name}: weight_var={plan.weight_var:.6g}, bias_var={plan.bias_var:.3g}, q={plan.q:g}, "
+            f"{plan.diagnosis.risk} risk"
+            for plan in self.runners_up
+        ]
+        for title, lines in (("reason", self.reasons), ("caveat", self.caveats), ("runner-up", others)):
+            rows |= {f"{title} {n}": line for n, line in enumerate(lines, 1)}
+        return rows
+
+
+def recommend(act: Any, *, depth: int, width: int, keep_activation: bool = True) -> Plan:
+    """The best initialisation for a plain stack of `depth` activations, with its reasons and caveats.
+
+    Each candidate is judged by `diagnose`, and the one of lowest risk wins. If that is not "low", the first
+    caveat says why.
+
+    Args:
+        keep_activation: if false, the activation may be replaced by a shaped one.
+
+    >>> plan = recommend("relu", depth=10, width=256)
+    >>> plan.weight_var, plan.weights, plan.diagnosis.risk
+    (2.0, 'orthogonal', 'low')
+    """
+    act = activation(act)
+    depth = checks.count("depth", depth, limit=MAX_PLAN_DEPTH)
+    width = checks.count("width", width, limit=checks.MAX_WIDTH)
+    keep_activation = checks.flag("keep_activation", keep_activation)
+    plans = [_plan(candidate, depth, width) for candidate in candidates(act, depth, width, keep_activation)]
+    best, *others = sorted(plans, key=_risks)
+    caveats = best.caveats
+    if best.diagnosis.risk != "low":
+        remedy = "Allow shaping with keep_activation=False, or use" if keep_activation else "Use"
+        verdict = (
+            f"No plan for a plain {act} stack of depth {depth} and width {width} has low risk. "
+            f"{remedy} fewer or wider layers, or residual blocks."
+        )
+        caveats = (verdict, *caveats)
+    return dataclasses.replace(best, caveats=caveats, runners_up=tuple(others))
+
+
+def _risks(plan: Plan) -> list[int]:
+    return [sum(f.risk == risk for f in plan.diagnosis.findings) for risk in ("high", "medium")]
+
+
+def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
+    name, act, weight_var, bias_var, q, reason, weights = candidate
+    net = mlp(act, depth=depth, width=width, weight_var=weight_var, bias_var=bias_var, weights=weights)
+    diagnosis, q_range = diagnose(net, q0=q), _tolerated_variances(candidate, depth)
+    caveats = [f"{finding.kind} ({finding.risk}): {finding.cause}" for finding in diagnosis.findings]
+    if not math.isnan(q_range[0]):
+        caveats.append(_scale_caveat(q, *q_range))
+    if not 0.5 <= q <= 2:
+        caveats.append("Scale the head to give outputs of variance 1, as initialize does.")
+    reasons = (reason, _WEIGHT_REASONS[weights])
+    return Plan(name, act, weight_var, bias_var, weights, q, q_range, net, diagnosis, reasons, tuple(caveats))
+
+
+def _scale_caveat(q: float, low: float, high: float) -> str:
+    return (
+        f"Scale the first layer so that its pre-activations have variance {q:g}. Gradients and q stay in bounds "
+        f"from {low:.2g} to {high:.2g}, which allows inputs {math.sqrt(low / q):.2g} to {math.sqrt(high / q):.4g} "
+        "times as large as planned."
+    )
+
+
+def _tolerated_variances(candidate: Candidate, depth: int) -> tuple[float, float]:
+    """Follow many starts at once, and find the run around q in which nothing explodes, vanishes or drifts."""
+    profile = integrals(candidate.activation).profile
+    start = math.log(candidate.q) + _DECADES * math.log(10)
+    log_q, log_gain, log_slopes = start, 0 * start, 0 * start
+    with np.errstate(all="ignore"):
+        log_weight, log_bias = np.log([candidate.weight_var, candidate.bias_var])
+        for _ in range(depth):
+            log_gain = log_gain + log_weight + profile.log_slope_square(log_q)
+            log_slopes = log_slopes + log_weight + profile.rise.log(log_q)
+            log_q = np.clip(np.logaddexp(log_weight + log_q + profile.log_ratio(log_q), log_bias), -600, 600)
+        is_calm = np.exp(log_slopes + start - log_q) <= SENSITIVITY.medium
+    ratios = zip(log_gain.tolist(), (log_q - start).tolist(), strict=True)
+    is_calm &= [not findings.grade(log_grad_gain=gain, log_q_ratio=ratio) for gain, ratio in ratios]
+    if not is_calm[len(start) // 2]:
+        return math.nan, math.nan
+    low = _DECADES[_DECADES > _DECADES[~is_calm & (_DECADES < 0)].max(initial=-np.inf)][0]
+    high = _DECADES[_DECADES < _DECADES[~is_calm & (_DECADES > 0)].min(initial=np.inf)][-1]
+    return float(candidate.q * 10**low), float(candidate.q * 10**high)
