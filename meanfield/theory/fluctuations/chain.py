@@ -1,0 +1,112 @@
+"""The distribution of log q carried forward on a moving grid, and the log gain summed back along it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from meanfield.checks import Floats
+from meanfield.quadrature import Indices
+from meanfield.theory.fluctuations.steps import LogNoise, Step, Values
+
+Rule = Callable[[Floats], Step]
+
+_NEGLIGIBLE = 1e-10  # the probability that may be moved in from each tail, at each layer
+_SPACING = 0.3  # in log q: an activation's moments change little over this
+_FEWEST_NODES, _MOST_NODES = 48, 600
+_STENCIL = np.arange(4)[:, None, None]
+# From the powers of a position among four nodes to the weights of the cubic through them.
+_CUBIC = np.linalg.inv(np.vander(np.arange(4.0), increasing=True)).T
+
+
+class Law(NamedTuple):
+    """Evenly spaced values of log q, with weights that integrate smooth functions. Some are negative."""
+
+    nodes: Floats
+    weights: Floats
+
+    def mean(self, values: Values) -> float:
+        return float((self.weights * values).sum())
+
+    def variance(self, values: Floats) -> float:
+        return max(self.mean((values - self.mean(values)) ** 2), 0)
+
+    def log_mean_exp(self, logs: Floats) -> float:
+        top = logs.max()
+        return top + np.log(max(self.mean(np.exp(logs - top)), np.exp(self.mean(logs) - top), 1e-300))
+
+
+class Gains(NamedTuple):
+    """Of the log gain from each point of the chain to its end."""
+
+    mean: Floats
+    var: Floats
+    radial_share: Floats  # the part of the mean that comes from the cotangent's lean towards the signal
+
+
+def first_law(log_q: float, noise: LogNoise) -> Law:
+    return advance(Law(np.array([log_q]), np.ones(1)), Step(np.array([log_q]), noise, 0.0, noise))
+
+
+def advance(law: Law, step: Step) -> Law:
+    points, _, chances = _outcomes(step)
+    masses = chances * law.weights
+    order = np.argsort(points, axis=None)
+    ranked, below = points.ravel()[order], np.cumsum(abs(masses).ravel()[order])
+    low, high = ranked[np.searchsorted(below, [_NEGLIGIBLE, below[-1] - _NEGLIGIBLE])]
+    high = max(high, low + 1e-9 * (1 + abs(low)))
+    count = int(min(max((high - low) / _SPACING, _FEWEST_NODES), _MOST_NODES))
+    nodes = low + (high - low) / (count - 1) * np.arange(count)
+    index, shares = _interpolation(nodes, points)
+    weights = np.bincount(index.ravel(), (shares * masses).ravel(), count)
+    return Law(nodes, weights / weights.sum())
+
+
+def sum_gains(rules: Sequence[Rule], laws: Sequence[Law]) -> Gains:
+    """`laws` has one more entry than `rules`. Each sum is carried as a function of the q where it starts."""
+    gains = np.zeros((3, len(laws)))
+    ahead = np.zeros((4, len(laws[-1].nodes)))
+    for position in reversed(range(len(rules))):
+        law = laws[position]
+        step = rules[position](law.nodes)
+        points, scores, chances = _outcomes(step)
+        index, shares = _interpolation(laws[position + 1].nodes, points)
+        outcomes = (ahead[:, index] * shares).sum(axis=1)
+        mean, var, excess, radial = (outcomes * chances).sum(axis=1)
+        # The layer's own gain is correlated with the q that it hands on, on which all later gains depend.
+        later, noise = outcomes[0] - mean, step.gain_noise
+        shared = 2 * step.correlation * np.sqrt(noise.var) * scores
+        var = var + noise.var + (chances * later * (later + shared)).sum(axis=0)
+        lean = np.log1p(np.maximum(step.radial_gain * excess, -0.5))
+        mean = mean + step.log_mean_gain + noise.mean + lean
+        excess = (step.radial_source + step.radial_decay * excess).clip(-1, 1e6)
+        centre = law.mean(mean)
+        ahead = np.array([mean - centre, var, excess, radial + lean])
+        gains[:, position] = gains[0, position + 1] + centre, law.mean(var + ahead[0] ** 2), law.mean(ahead[3])
+    return Gains(gains[0], np.maximum(gains[1], 0), gains[2])
+
+
+def _outcomes(step: Step) -> tuple[Floats, Floats, Floats]:
+    """Three next values of log q for each node, their standard scores and their chances.
+
+    They have the noise's mean, variance and skewness, and the kurtosis of a log-gamma law with that skewness.
+    """
+    noise = step.q_noise
+    std = np.sqrt(noise.var)
+    skew = np.atleast_1d(noise.third / np.maximum(std**3, 1e-100))
+    half = np.sqrt(3 + 0.75 * skew**2)
+    low, high = skew / 2 - half, skew / 2 + half
+    scores = np.array([low, 0 * low, high])
+    chances = np.array([-0.5 / (low * half), 1 + 1 / (low * high), 0.5 / (high * half)])
+    return step.log_mean_q + noise.mean + std * scores, scores, chances
+
+
+def _interpolation(nodes: Floats, points: Floats) -> tuple[Indices, Floats]:
+    """For each point, four neighbouring nodes and their weights in a cubic."""
+    last = len(nodes) - 1
+    position = ((points - nodes[0]) * (last / (nodes[-1] - nodes[0]))).clip(0, last)
+    first = (position.astype(np.intp) - 1).clip(0, last - 3)
+    offset = (position - first).ravel()
+    square = offset * offset
+    shares = _CUBIC @ np.array([np.ones_like(offset), offset, square, square * offset])
+    return first + _STENCIL, shares.reshape(4, *points.shape)

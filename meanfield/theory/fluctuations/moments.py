@@ -1,0 +1,145 @@
+"""The moments of φ² and φ′² that set one activation layer's noise, as curves in log q."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy.interpolate import PPoly, make_interp_spline
+
+from meanfield.activations.base import Activation, integrals
+from meanfield.checks import Floats
+from meanfield.errors import NoAnswerError
+from meanfield.integrals.closed_forms import Rectifier
+from meanfield.integrals.shape import Shape
+from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
+
+_REACH = 30.0
+_GAUSSIAN_EDGES = mirrored([0, 2, 4, 6.5, 9, 13, 20, _REACH])
+_KNOTS = mirrored(np.concatenate([np.arange(0, 16, 0.2), np.arange(16, 60.1, 1)]))
+_KNOTS_AT_ONCE = 25
+_DEGREE = 5
+_TOLERANCE = 1e-8
+_HOPELESS = 1e-4
+
+
+class UnitMoments(NamedTuple):
+    """Of one unit h = √q z, with X = φ²/F, D = φ′²/S, F = E[φ²] and S = E[φ′²].
+
+    A layer's own mean square is given, so each variable counts only through what z² does not explain.
+    The gate's variable is (D − 1) g², where g is the unit's standard normal cotangent.
+    """
+
+    log_ratio: Floats  # log(F / q)
+    log_slope_square: Floats  # log S
+    square_rise: Floats  # q F′/F
+    square_bend: Floats  # q² F″/F
+    square_var: Floats
+    square_third: Floats
+    gate_rise: Floats  # q S′/S
+    gate_bend: Floats  # q² S″/S
+    gate_var: Floats
+    gate_third: Floats
+    overlap: Floats  # Cov(X, D)
+    closed: Floats  # the chance that φ′ is exactly 0
+
+
+class MomentCurves:
+    """`UnitMoments` at any log q. Past the table, the two logs go on straight and the rest stay level."""
+
+    def __init__(self, act: Activation) -> None:
+        shape = integrals(act).shape
+        self.is_rectifier = isinstance(integrals(act), Rectifier)
+        with np.errstate(all="ignore"):
+            if self.is_rectifier:
+                knots = np.linspace(_KNOTS[0], _KNOTS[-1], _DEGREE + 1)
+                table = _integrate(shape, np.zeros(1)).repeat(len(knots), axis=1)
+            else:
+                knots, table = _tabulate(shape)
+        if shape.is_steep or len(knots) <= _DEGREE:
+            raise NoAnswerError(
+                f"The slope of {act} has no finite fourth moment, or one that cannot be integrated, so "
+                "there is no finite-width theory for it. Measure the spread with simulate."
+            )
+        spline = make_interp_spline(knots, table.T, k=_DEGREE)
+        powers = [spline(knots[:-1], order) / np.prod(range(1, order + 1)) for order in range(_DEGREE + 1)]
+        self._curves = PPoly(np.array(powers[::-1]), knots)
+        self._ends = knots[0], knots[-1]
+        self._end_slopes = np.zeros((2, len(table)))
+        for end, row in enumerate([UnitMoments(*table[:, 0]), UnitMoments(*table[:, -1])]):
+            self._end_slopes[end, :2] = np.round([row.square_rise - 1, row.gate_rise], 7)
+        # Where the table stops short, the integrals failed, and nothing is known beyond.
+        self.low = -np.inf if knots[0] == _KNOTS[0] else knots[0]
+        self.high = np.inf if knots[-1] == _KNOTS[-1] else knots[-1]
+
+    def __call__(self, log_q: Floats) -> UnitMoments:
+        inside = log_q.clip(*self._ends)
+        slopes = self._end_slopes[(log_q > inside).astype(int)]
+        return UnitMoments(*(self._curves(inside) + slopes * (log_q - inside)[:, None]).T)
+
+
+moment_curves = lru_cache(maxsize=64)(MomentCurves)
+
+
+def _tabulate(shape: Shape) -> tuple[Floats, Floats]:
+    """The unbroken run of knots around q = 1 at which the integrals converge, and their values."""
+    sides = []
+    for knots in (_KNOTS[_KNOTS < 0][::-1], _KNOTS[_KNOTS >= 0]):
+        parts = []
+        for start in range(0, len(knots), _KNOTS_AT_ONCE):
+            part = _integrate(shape, knots[start : start + _KNOTS_AT_ONCE])
+            is_good = np.logical_and.accumulate(np.isfinite(part).all(axis=0))
+            parts.append(part[:, is_good])
+            if not is_good.all():
+                break
+        sides.append(np.hstack(parts))
+    below, above = sides
+    first = len(_KNOTS) // 2 - below.shape[1]
+    table = np.hstack([below[:, ::-1], above])
+    return _KNOTS[first : first + table.shape[1]], table
+
+
+def _integrate(shape: Shape, log_q: Floats) -> Floats:
+    """The rows of `UnitMoments`, NaN where they cannot be had."""
+    sigma = np.exp(log_q / 2)
+
+    def integrand(z: Floats, owner: Indices) -> Floats:
+        x, density = z * sigma[owner, None], normal_density(z)
+        square, gate = shape.value(x) ** 2, shape.slope(x) ** 2
+        return np.array([square * density, gate * density, gate * density * gate, square, gate, density])
+
+    edges = shape.edges_within(_REACH * sigma.max()) / sigma[:, None]
+    panels = Panels.between(_GAUSSIAN_EDGES, edges, reach=_REACH)
+    rule = refine(integrand, panels, np.full(len(sigma), _TOLERANCE), watched=3)
+    square, gate, density = rule.values[3:]
+
+    def mean(*factors: Floats) -> Floats:
+        return rule.integrate(density, *factors)
+
+    def spread(values: Floats) -> Floats:
+        return values[rule.owner, None]
+
+    radial = rule.nodes**2 - 1
+    quartic = radial**2 - 4 * radial - 2  # the fourth Hermite polynomial
+    mean_square, mean_gate = mean(square), mean(gate)
+    x, d = square / spread(mean_square) - 1, gate / spread(mean_gate) - 1
+    square_rise, gate_rise = mean(x, radial) / 2, mean(d, radial) / 2
+    rest = x - spread(square_rise) * radial
+    gate_third = 15 * mean(d, d, d) - 9 * gate_rise * mean(d, d, radial)
+    gate_third += 3 * gate_rise**2 * mean(d, radial, radial) - 8 * gate_rise**3
+    moments = UnitMoments(
+        log_ratio=np.log(mean_square) - log_q,
+        log_slope_square=np.log(mean_gate),
+        square_rise=square_rise,
+        square_bend=mean(x, quartic) / 4,
+        square_var=mean(rest, rest),
+        square_third=mean(rest, rest, rest),
+        gate_rise=gate_rise,
+        gate_bend=mean(d, quartic) / 4,
+        gate_var=3 * mean(d, d) - 2 * gate_rise**2,
+        gate_third=gate_third,
+        overlap=mean(x, d),
+        # A smooth slope is 0 only by underflow.
+        closed=mean(1.0 * (gate == 0)) * (len(shape.kinks) > 0),
+    )
+    cut_off = mean(abs(x) ** 3, 1.0 * (abs(rule.nodes) > _REACH - 2)) / (1 + mean(abs(x) ** 3))
+    return np.where((rule.error.max(axis=0) < _HOPELESS) & (cut_off < _HOPELESS), moments, np.nan)
