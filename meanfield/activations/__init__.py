@@ -4,7 +4,7 @@ import dataclasses
 import reprlib
 import sys
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from meanfield import checks
@@ -86,13 +86,14 @@ def _named(name: str, *values: float) -> Activation:
             lambda x: entry.value(sympy_operations(), x, **settings),
             entry.kinks,
             torch=lambda x: entry.value(torch_operations(x.dtype, x.device), x, **settings),
-        )
+        ),
+        (_named, (name, *values)),
     )
 
 
-def _examined(definition: Definition) -> Activation:
+def _examined(definition: Definition, *recipe: Any) -> Activation:
     """Examine a user's function at once, so that a bad one is refused where it is named."""
-    act = Activation(definition)
+    act = Activation(definition, recipe)
     integrals(act)
     return act
 
@@ -102,7 +103,9 @@ def _from_formula(source: Any, kinks: tuple[float, ...]) -> Activation:
     from meanfield.activations.formulas import define_formula
 
     definition = define_formula(source)
-    return _examined(dataclasses.replace(definition, kinks=(*definition.kinks, *kinks)))
+    return _examined(
+        dataclasses.replace(definition, kinks=(*definition.kinks, *kinks)), _from_formula, (source, kinks)
+    )
 
 
 @lru_cache(maxsize=64)
@@ -110,9 +113,10 @@ def _from_callable(
     function: Callable[[Any], Any], kinks: tuple[float, ...], _fingerprint: bytes
 ) -> Activation:
     definition = define_callable(function, kinks)
-    return _examined(dataclasses.replace(definition, torch=on_tensors_if_able(function, definition.name)))
+    definition = dataclasses.replace(definition, torch=on_tensors_if_able(function, definition.name))
+    return _examined(definition, partial(activation, kinks=kinks), (function,))
 
 
 @lru_cache(maxsize=64)
 def _from_torch(function: Callable[[Any], Any], kinks: tuple[float, ...], _fingerprint: bytes) -> Activation:
-    return _examined(define_torch_callable(function, kinks))
+    return _examined(define_torch_callable(function, kinks), partial(activation, kinks=kinks), (function,))

@@ -20,9 +20,13 @@ from meanfield.results import unwrap
 class Activation:
     """An elementwise function φ, with its moments under x ~ N(0, q). Make one with `activation`."""
 
-    def __init__(self, definition: Definition) -> None:
-        self._definition = definition
+    def __init__(self, definition: Definition, recipe: tuple[Any, ...] | None = None) -> None:
+        self._definition, self._recipe = definition, recipe
         self.name = definition.name
+
+    def __reduce__(self) -> Any:
+        """The definition holds closures, so a pickle holds the call that made it."""
+        return self._recipe or (type(self), (self._definition,))
 
     def __repr__(self) -> str:
         return self.name

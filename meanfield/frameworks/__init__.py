@@ -1,0 +1,5 @@
+"""From the theory to a user's model: a NumPy core, and one adapter each for torch, Flax and Equinox."""
+
+from meanfield.frameworks.initialization import Initialization, initialize
+
+__all__ = ["Initialization", "initialize"]

@@ -1,0 +1,231 @@
+"""What the core asks of a framework. Arrays cross this line as NumPy."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from meanfield.activations import Activation
+from meanfield.checks import Floats
+from meanfield.errors import InputError
+
+Shape = tuple[int, ...]
+ROOT = "model"  # the name of the outermost module, which has no path
+
+_LIBRARIES = ("torch", "jax", "flax", "equinox", "meanfield")
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A linear or convolution layer. The core draws its kernel as [outputs, inputs / groups, *taps]."""
+
+    inputs: int
+    outputs: int
+    weight: str  # parameter names
+    bias: str | None
+    arrange: Callable[[Floats], Floats] = np.asarray  # into the framework's own order of axes
+    taps: Shape = ()
+    groups: int = 1
+    spread: Shape = ()  # a transposed convolution's strides
+    stacked: int = 0  # how many layers its parameters hold along a leading axis, for a scan
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module, and the calls that it made."""
+
+    name: str
+    kind: str
+    has_parameters: bool  # its own or its descendants'
+    affine: Affine | None = None
+    drops: bool = False  # dropout at a rate above zero
+    children: list["Call"] = field(default_factory=list)
+    is_relay: bool = False  # it returns its last child's output untouched
+
+    def walk(self) -> Iterator["Call"]:
+        for child in self.children:
+            yield child
+            yield from child.walk()
+
+
+class Survey:
+    """Builds the tree of calls while a model runs."""
+
+    def __init__(self) -> None:
+        self.top = Call("", "", True)
+        self._open, self._last = [self.top], None
+
+    def enter(self, call: Call) -> None:
+        self._open[-1].children.append(call)
+        self._open.append(call)
+
+    def leave(self, output: Any) -> None:
+        call = self._open.pop()
+        call.is_relay = bool(call.children) and output is not None and output is self._last
+        self._last = output
+
+
+class Tap:
+    """Watches chosen modules while a model runs. Tickets number their calls in order."""
+
+    wants_inputs = False
+
+    def forward(self, ticket: int, name: str, x: Floats | None, y: Floats) -> Floats | None:
+        """See a call's input and output. An array that is returned takes the output's place."""
+        return None
+
+    def backward(self, ticket: int, gradient: Floats) -> Floats | None:
+        """See the gradient at a call's output. An array that is returned takes its place."""
+        return None
+
+
+class Adapter(ABC):
+    """One model and one batch. Every run has dropout off and batch statistics on, and leaves no trace."""
+
+    model: Any
+    variables: Any = None
+    token_axis: int | None = 1  # of a three-dimensional output
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """The floating-point parameters by path. A tied one is the same object under each of its names."""
+
+    @abstractmethod
+    def numpy(self, array: Any) -> Floats:
+        """A float64 copy."""
+
+    @abstractmethod
+    def epsilon(self) -> float:
+        """The rounding error of the coarsest dtype among the parameters and the batch."""
+
+    @abstractmethod
+    def write(self, values: Mapping[str, Floats]) -> None:
+        """Set parameters, each in its own dtype and on its own device."""
+
+    @abstractmethod
+    def survey(self) -> Call:
+        """The calls that the batch sets off, as children of a nameless one."""
+
+    @abstractmethod
+    def run(
+        self, names: Collection[str], tap: Tap, cotangent: Callable[[Shape], Floats] | None = None
+    ) -> Floats:
+        """The output, with these modules tapped. Given a cotangent for it, also go backward."""
+
+    @abstractmethod
+    def functions(self) -> dict[str, Any]:
+        """By path, the modules and functions that the model holds and that might be activations."""
+
+    @abstractmethod
+    def evaluate(self, function: Any, x: Floats) -> Floats:
+        """One of `functions` at x."""
+
+    @abstractmethod
+    def swap(self, paths: Collection[str], act: Activation) -> None:
+        """Put an activation in place of some of `functions`."""
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        saved = self.model, self.variables
+        try:
+            yield
+        except BaseException:
+            self.model, self.variables = saved
+            raise
+
+
+def owner(parameter: str) -> str:
+    """The name of the layer that holds a parameter."""
+    return (
+        parameter.partition(".parametrizations.")[0]
+        if ".parametrizations." in parameter
+        else parameter.rpartition(".")[0] or ROOT
+    )
+
+
+def join(*parts: Any) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+def may_be_activation(path: str, value: Any) -> bool:
+    """Whether a function is safe to try out. A model may also hold loggers and callbacks."""
+    if not callable(value) or isinstance(value, type):
+        return False
+    library = (getattr(getattr(value, "func", value), "__module__", None) or "").partition(".")[0]
+    word = path.rpartition(".")[2].lower()
+    return (
+        library in _LIBRARIES or word.isdigit() or word in ("fn", "phi") or "act" in word or "nonlin" in word
+    )
+
+
+def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple holds positional arguments and a mapping keyword ones. A list of numbers is an array."""
+
+    def clean(value: Any) -> Any:
+        first = value
+        while isinstance(first, list) and first:
+            first = first[0]
+        if isinstance(value, list) and isinstance(first, int | float):
+            try:
+                return np.asarray(value)
+            except ValueError:
+                raise InputError("batch has rows of unequal length. Pad them to one length.") from None
+        if 0 in getattr(value, "shape", ())[:1]:
+            raise InputError("batch is empty. Give it some examples.")
+        return value
+
+    if batch is None or isinstance(batch, str | Iterator) or type(batch).__name__ == "DataLoader":
+        raise InputError(
+            f"batch must be the model's input: an array, a tuple of arguments or a dict of keyword ones; "
+            f"got a {type(batch).__name__}. From a loader, take the inputs of next(iter(loader))."
+        )
+    if isinstance(batch, Mapping):
+        return (), {key: clean(value) for key, value in batch.items()}
+    return tuple(map(clean, batch if isinstance(batch, tuple) else (batch,))), {}
+
+
+def main_output(leaves: list[Any]) -> int | None:
+    """The place of the first array with axes for examples and units, or failing that of the first at all.
+
+    Entries that are not floating-point arrays are given as None.
+    """
+    places = [i for i, leaf in enumerate(leaves) if leaf is not None]
+    return min(places, key=lambda i: -min(leaves[i].ndim, 2), default=None)
+
+
+def no_output() -> InputError:
+    return InputError(
+        "model returns no floating-point array. Give a model that returns its logits or features."
+    )
+
+
+@contextmanager
+def running_on_batch() -> Iterator[None]:
+    """Explain an error from the model's first run, which is most often a batch that does not fit."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"model failed on batch ({type(error).__name__}: {str(error)[:300]}). Give the inputs alone, "
+            "without labels: an array, a tuple of arguments or a dict of keyword ones."
+        ) from error
+
+
+def require(package: str) -> None:
+    try:
+        __import__(package)
+    except ImportError as error:
+        raise ImportError(
+            f'This needs {package}. Run `pip install {package}`, or `pip install ".[{package}]"` in a clone.'
+        ) from error
+
+
+def is_instance(value: Any, module: str, name: str = "Module") -> bool:
+    """`isinstance`, without importing a framework that the user has not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))

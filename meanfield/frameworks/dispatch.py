@@ -1,0 +1,34 @@
+"""The choice of adapter."""
+
+from typing import Any
+
+from meanfield.errors import InputError
+from meanfield.frameworks.adapter import Adapter, is_instance
+
+
+def adapter_for(model: Any, batch: Any, variables: Any, seed: int) -> Adapter:
+    if is_instance(model, "flax.linen"):
+        from meanfield.frameworks.linen_adapter import LinenAdapter
+
+        return LinenAdapter(model, batch, variables, seed)
+    if is_instance(model, "equinox"):
+        from meanfield.frameworks.equinox_adapter import EquinoxAdapter
+
+        return EquinoxAdapter(model, batch, variables, seed)
+    if not (is_instance(model, "torch.nn") or is_instance(model, "flax.nnx")):
+        given = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise InputError(
+            f"model must be a torch, Flax or Equinox module; got {given}. For a Network, use diagnose. "
+            'To add one, run `pip install torch` (or flax, equinox), or `pip install ".[torch]"` in a clone.'
+        )
+    if variables is not None:
+        raise InputError(
+            "variables is for Flax linen and Equinox's state. This model holds its own; omit it."
+        )
+    if is_instance(model, "flax.nnx"):
+        from meanfield.frameworks.nnx_adapter import NnxAdapter
+
+        return NnxAdapter(model, batch, seed)
+    from meanfield.frameworks.torch_adapter import TorchAdapter
+
+    return TorchAdapter(model, batch, seed)

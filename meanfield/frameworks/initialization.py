@@ -1,0 +1,200 @@
+"""`initialize`: write a plan into a model."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from meanfield import advice, checks
+from meanfield.checks import Floats
+from meanfield.errors import InputError, MeanfieldWarning, warn
+from meanfield.frameworks.adapter import Adapter, Call, Tap, owner
+from meanfield.frameworks.copies import redraw_copies
+from meanfield.frameworks.dispatch import adapter_for
+from meanfield.frameworks.laws import unit_kernel
+from meanfield.frameworks.stacks import NotPlainError, Stack, find_stack, swap_activation
+from meanfield.network import mlp
+from meanfield.results import Result
+
+if TYPE_CHECKING:
+    from meanfield.advice import Plan
+
+OUTPUT_Q = 0.5  # the head's mean square
+MAX_SEED = 2**32 - 1
+_STREAM = 0x6D66  # keeps these draws apart from data made with the same seed
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Initialization(Result):
+    """What `initialize` did.
+
+    Attributes:
+        model: the model to train. In torch and Flax NNX it is the one given, changed in place.
+        variables: Flax linen's new variables, or the Equinox state that was given.
+        changed: for each layer changed, by name, what was written.
+        skipped: for each layer left alone, by name, the reason.
+        plan: the `Plan` written, or None if the model is not a plain stack.
+    """
+
+    model: Any
+    variables: Any
+    changed: dict[str, str]
+    skipped: dict[str, str]
+    plan: "Plan | None"
+
+    def _public_fields(self) -> dict[str, Any]:
+        return {"changed": self.changed, "skipped": self.skipped, "plan": self.plan}
+
+    def _rows(self) -> dict[str, str]:
+        rows = {}
+        for verb, entries in (("changed", self.changed), ("skipped", self.skipped)):
+            groups = defaultdict(list)
+            for name, text in entries.items():
+                groups[text].append(name)
+            for text, names in groups.items():
+                shown = names if len(names) <= 3 else [names[0], "...", f"{names[-1]} ({len(names)})"]
+                rows[f"{verb} {', '.join(shown)}"] = text
+        return rows or {"changed": "nothing: the model has no parameters"}
+
+
+def initialize(
+    model: Any, batch: Any, *, variables: Any = None, seed: int = 0, keep_activation: bool = True
+) -> Initialization:
+    """Initialise a torch, Flax or Equinox model so that training can start.
+
+    A plain stack of linear or convolution layers gets `recommend`'s plan, with its first layer scaled to
+    the batch and its head scaled to outputs of mean square 0.5. In any other model, only layers that are
+    copies of one another are redrawn. If this fails, the model is as it was.
+
+    Args:
+        batch: typical inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.
+        variables: Flax linen's variables, or an Equinox model's state.
+        keep_activation: if false, the activation may be replaced by a shaped one.
+    """
+    seed = checks.count("seed", seed, limit=MAX_SEED, least=0)
+    keep_activation = checks.flag("keep_activation", keep_activation)
+    adapter, rng = adapter_for(model, batch, variables, seed), np.random.default_rng([seed, _STREAM])
+    top = adapter.survey()
+    with adapter.undone_on_error():
+        try:
+            stack = find_stack(adapter, top)
+        except NotPlainError as reason:
+            plan, changed = None, redraw_copies(adapter, rng)
+            skipped = _left_alone(adapter, changed, f"the model is not a plain stack: {reason}")
+        else:
+            plan = advice.recommend(
+                stack.act, depth=len(stack.activated), width=stack.width, keep_activation=keep_activation
+            )
+            swapped = [] if plan.activation is stack.act else swap_activation(adapter, stack, plan.activation)
+            changed = _write_plan(adapter, stack, plan, rng)
+            changed |= dict.fromkeys(swapped, f"{stack.act} replaced by {plan.activation}")
+            skipped = _left_alone(
+                adapter, changed, "not a linear or convolution layer that the batch ran through"
+            )
+            skipped |= _shortfalls(top, stack, plan)
+    return Initialization(adapter.model, adapter.variables, changed, skipped, plan)
+
+
+class _MeanSquares(Tap):
+    def __init__(self) -> None:
+        self.q: dict[int, float] = {}
+
+    def forward(self, ticket: int, name: str, x: Floats | None, y: Floats) -> None:
+        with np.errstate(over="ignore"):
+            self.q[ticket] = float(np.mean(y**2))
+
+
+def _write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Generator) -> dict[str, str]:
+    kernels, biases, changed = [], [], {}
+    for i, (name, layer) in enumerate(zip(stack.names, stack.layers, strict=True)):
+        is_hidden, shape = i in stack.hidden, (layer.outputs, layer.inputs // layer.groups, *layer.taps)
+        # The first layer reads all of its window, so that no part of the input starts unseen.
+        kernel = unit_kernel(rng, plan.weights, shape, groups=layer.groups, spread=layer.spread, delta=i > 0)
+        kernels.append(kernel * math.sqrt(plan.weight_var if is_hidden else 1))
+        biases.append(rng.standard_normal(layer.outputs) * math.sqrt(plan.bias_var if is_hidden else 0))
+        law = "delta-orthogonal" if i and layer.taps and plan.weights == "orthogonal" else plan.weights
+        bias = f", bias_var {plan.bias_var:.6g}" if layer.bias else ""
+        changed[name] = f"{law}, weight_var {plan.weight_var:.6g}{bias}"
+        if not is_hidden:
+            changed[name] = f"{law}, scaled to q = {_target(stack, plan, i):.4g} on the batch"
+    places = defaultdict(list)
+    for i, name in enumerate(stack.names):
+        places[name].append(i)
+
+    def write(name: str) -> dict[str, Floats]:
+        layer = stack.layers[places[name][0]]
+        weight = np.stack([layer.arrange(kernels[i]) for i in places[name]])
+        return {layer.weight: weight if layer.stacked else weight[0]} | (
+            {layer.bias: np.stack([biases[i] for i in places[name]])} if layer.bias else {}
+        )
+
+    adapter.write({key: value for name in places for key, value in write(name).items()})
+    measured = [i for i in range(len(kernels)) if i not in stack.hidden]
+    for i in measured:
+        kernels[i] *= math.sqrt(_target(stack, plan, i) / _measure(adapter, stack, [i])[0])
+        adapter.write(write(stack.names[i]))
+    for i, q in zip(measured, _measure(adapter, stack, measured), strict=True):
+        if not 0.8 < q / _target(stack, plan, i) < 1.25:
+            raise InputError(
+                f"Layer {stack.names[i]} was scaled to a mean square of {_target(stack, plan, i):.3g}, but "
+                f"gives {q:.3g}. Initialise in float32, and remove hooks that change its output."
+            )
+    return changed
+
+
+def _target(stack: Stack, plan: "Plan", index: int) -> float:
+    return OUTPUT_Q if index == stack.head else plan.q
+
+
+def _measure(adapter: Adapter, stack: Stack, indices: list[int]) -> list[float]:
+    tap = _MeanSquares()
+    adapter.run(frozenset(stack.names), tap)
+    found = [q for _, q in sorted(tap.q.items())]
+    for i in indices:
+        if not 0 < found[i] < math.inf:
+            remedy = (
+                "Give a batch of finite inputs that are not all zero."
+                if i == 0
+                else "Use a wider model, or float32."
+            )
+            raise InputError(
+                f"On this batch, layer {stack.names[i]} has a mean square of {found[i]:g}. {remedy}"
+            )
+    return [found[i] for i in indices]
+
+
+def _left_alone(adapter: Adapter, changed: dict[str, str], reason: str) -> dict[str, str]:
+    skipped, first_names = {}, dict[int, str]()
+    for name, parameter in adapter.parameters().items():
+        if (first := first_names.setdefault(id(parameter), name)) != name:
+            skipped[owner(name)] = f"tied to {first}, and still is"
+        else:
+            skipped.setdefault(owner(name), reason)
+    return {name: text for name, text in skipped.items() if name not in changed}
+
+
+def _shortfalls(top: Call, stack: Stack, plan: "Plan") -> dict[str, str]:
+    """Where the model differs from the network planned for. Warns if it may still not train."""
+    skipped = {call.name: "the plan is for dropout off" for call in top.walk() if call.drops}
+    unbiased = [stack.names[i] for i in stack.hidden if plan.bias_var and not stack.layers[i].bias]
+    skipped |= {f"{name}.bias": f"there is none to take bias_var {plan.bias_var:.6g}" for name in unbiased}
+    bias_var = plan.bias_var * (1 - len(unbiased) / max(len(stack.hidden), 1))
+    written = mlp(
+        plan.activation,
+        depth=len(stack.activated),
+        width=stack.width,
+        weight_var=plan.weight_var,
+        bias_var=bias_var,
+        weights=plan.weights,
+    )
+    diagnosis = advice.diagnose(written if unbiased else plan.network, q0=plan.q)
+    if diagnosis.risk == "high":
+        worst = diagnosis.findings[0]
+        fix = "Give the hidden layers biases, or use keep_activation=False." if unbiased else worst.fix
+        warn(
+            f"The best plan was written, but training may still not start. {worst.cause} {fix}",
+            MeanfieldWarning,
+        )
+    return skipped

@@ -1,0 +1,130 @@
+"""What lies between a model's linear layers, found by experiment.
+
+Each layer's output is replaced with known numbers, and the next layer's input is read. That sees an
+activation however it is written, and sees through to any skip or normalisation as well.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from meanfield.activations import Activation, activation
+from meanfield.activations.catalogue import CATALOGUE
+from meanfield.checks import Floats
+from meanfield.frameworks.adapter import Adapter, Shape, Tap
+
+Function = Callable[[Floats], Floats]
+
+_SAMPLE = 256  # entries kept from each array
+_LEVELS = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
+
+
+@dataclass(frozen=True)
+class Link:
+    """Numbers put out by one layer, and what the next took in."""
+
+    sent: Floats
+    received: Floats
+
+    def follows(self, function: Function, tolerance: float) -> bool:
+        return self.error(function) <= tolerance
+
+    def error(self, function: Function) -> float:
+        if self.sent.shape != self.received.shape:
+            return np.inf
+        with np.errstate(all="ignore"):
+            expected = function(self.sent)
+            error = np.max(abs(expected - self.received) / (1 + abs(expected) + abs(self.sent)))
+        return np.inf if np.isnan(error) else float(error)
+
+
+class _Injection(Tap):
+    wants_inputs = True
+
+    def __init__(self, values: Callable[[int, Shape], Floats]) -> None:
+        self._values = values
+        self.seen: dict[int, tuple[str, Floats, Floats]] = {}
+
+    def forward(self, ticket: int, name: str, x: Floats | None, y: Floats) -> Floats:
+        new = self._values(ticket, y.shape)
+        self.seen[ticket] = name, _summary(np.zeros(1) if x is None else x), _summary(new)
+        return new
+
+
+def _summary(array: Floats) -> Floats:
+    """The array's size, its entry of greatest magnitude, and entries spread evenly through it."""
+    flat = array.ravel()
+    return np.r_[
+        flat.size, flat[abs(flat).argmax()], flat[np.linspace(0, flat.size - 1, _SAMPLE).astype(int)]
+    ]
+
+
+def _noise(key: Sequence[int], shape: Shape) -> Floats:
+    """Multiples of 1/16 up to ±8, which even bfloat16 holds exactly, and half of them within ±2."""
+    values = np.round(128 * np.resize(np.random.default_rng(key).uniform(-1, 1, 4099), shape) ** 2 + 0.5)
+    return (
+        np.minimum(values, 128)
+        / 16
+        * np.resize(np.random.default_rng([*key, 1]).choice([-1, 1], 4099), shape)
+    )
+
+
+class Experiment:
+    """The links of a model. Link i follows the i-th call of a linear layer; the last leads to the output."""
+
+    def __init__(self, adapter: Adapter, names: frozenset[str]) -> None:
+        self._adapter, self._names = adapter, names
+        self.tolerance = max(8 * adapter.epsilon(), 1e-6)
+        self.tickets, self.names, self._sent, self._received = self._run(
+            lambda ticket, shape: _noise([ticket], shape)
+        )
+        self.elementwise = [
+            Link(sent[2:], received[2:] if sent[0] == received[0] else received[:0])
+            for sent, received in zip(self._sent, self._received[1:], strict=True)
+        ]
+
+    def _run(self, values: Callable[[int, Shape], Floats]) -> tuple[list[int], list[str], Floats, Floats]:
+        tap = _Injection(values)
+        output = self._adapter.run(self._names, tap)
+        tickets = sorted(tap.seen)
+        names, inputs, sent = ([tap.seen[ticket][i] for ticket in tickets] for i in range(3))
+        return tickets, list(map(str, names)), np.array(sent), np.array([*inputs, _summary(output)])
+
+    @cached_property
+    def pooled(self) -> list[Link]:
+        """The links again, from constant outputs, which pass unchanged through pooling and rearranging."""
+        runs = [
+            self._run(lambda ticket, shape, i=i: np.full(shape, _LEVELS[(i + ticket) % _LEVELS.size]))  # type: ignore[misc]
+            for i in range(_LEVELS.size)
+        ]
+        sent, received = (np.array([run[part][:, 1] for run in runs]).T for part in (2, 3))
+        return [Link(*pair) for pair in zip(sent, received[1:], strict=True)]
+
+    def is_isolated(self, index: int) -> bool:
+        """Whether what follows this layer hears from no other."""
+        kept = self.tickets[index]
+        received = self._run(
+            lambda ticket, shape: _noise([ticket] if ticket == kept else [ticket, 2], shape)
+        )[3]
+        return np.array_equal(received[index + 1], self._received[index + 1], equal_nan=True)
+
+    def repeated(self) -> "Experiment":
+        """The same experiment on the model as it is now."""
+        return Experiment(self._adapter, self._names)
+
+    def has_same_ends(self, other: "Experiment", *, output: bool) -> bool:
+        """Whether two models agree before their first layer and, if asked, after their last."""
+        ends = [0, -1] if output else [0]
+        return np.array_equal(self._received[ends], other._received[ends], equal_nan=True)
+
+
+def named_candidates(link: Link) -> Iterator[Activation]:
+    """The catalogue, and its two families with the parameter that fits this link."""
+    yield from map(activation, CATALOGUE)
+    if link.sent.shape == link.received.shape and np.isfinite(link.received).all() and link.sent.min() < 0:
+        x, y = link.sent[link.sent < 0], link.received[link.sent < 0]
+        for digits in (2, 6):
+            for name, key, basis in (("leaky_relu", "slope", x), ("elu", "alpha", np.expm1(x))):
+                yield activation(name, **{key: float(f"{basis @ y / (basis @ basis):.{digits}g}")})  # type: ignore[arg-type]

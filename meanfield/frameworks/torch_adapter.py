@@ -1,0 +1,196 @@
+"""The adapter for torch. It writes in place, and keeps what it needs to undo that."""
+
+import copy
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meanfield.activations import Activation
+from meanfield.checks import Floats
+from meanfield.errors import InputError
+from meanfield.frameworks import adapter, torch_layers
+from meanfield.frameworks.adapter import ROOT, Adapter, Call, Shape, Survey, Tap, join
+from meanfield.frameworks.torch_state import borrowed, leaves, map_leaves, remember_attributes
+
+
+def _main(value: Any) -> Tensor | None:
+    floats = [leaf for leaf in leaves(value) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+    return None if (place := adapter.main_output(floats)) is None else floats[place]
+
+
+def _like(values: Floats, tensor: Tensor) -> Tensor:
+    return torch.tensor(np.ascontiguousarray(values), dtype=tensor.dtype, device=tensor.device).reshape(
+        tensor.shape
+    )
+
+
+def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
+    return map_leaves(lambda leaf: new if leaf is old else leaf, value)
+
+
+class TorchAdapter(Adapter):
+    def __init__(self, model: nn.Module, batch: Any, seed: int) -> None:
+        # Hooks never reach the inside of a compiled module, and its wrapper shares the original's layers.
+        self.model, self._inner = model, getattr(model, "_orig_mod", model)
+        self._arguments, self._seed = adapter.arguments(batch), seed
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+        self.token_axis = torch_layers.token_axis(model)
+        if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+            raise InputError("model holds TorchScript, which hides its layers. Give the original module.")
+        if any(nn.parameter.is_lazy(p) or p.is_meta for p in model.parameters()):
+            raise InputError(
+                "model has lazy or meta parameters, which hold no values. Run or materialise it first."
+            )
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            n: p for n, p in self._inner.named_parameters(remove_duplicate=False) if p.is_floating_point()
+        }
+
+    def numpy(self, array: Any) -> Floats:
+        return array.detach().cpu().to(torch.float64, copy=True).numpy()
+
+    def epsilon(self) -> float:
+        dtypes = {parameter.dtype for parameter in self.parameters().values()} or {torch.float32}
+        if torch.is_autocast_enabled(device := next(self._inner.parameters(), torch.empty(0)).device.type):
+            dtypes.add(torch.get_autocast_dtype(device))
+        return max(torch.finfo(dtype).eps for dtype in dtypes)
+
+    @torch.no_grad()
+    def write(self, values: Mapping[str, Floats]) -> None:
+        for name, value in values.items():
+            path, _, field = name.rpartition(".")
+            module = self._inner.get_submodule(path)
+            if field == "weight" and (parts := torch_layers.weight_norm_parts(module)):
+                kept = parts[0].shape or (1,) * value.ndim
+                summed = tuple(axis for axis, size in enumerate(kept) if size == 1)
+                magnitude = np.sqrt((value**2).sum(summed, keepdims=True))
+                self._overwrite(parts[0], magnitude)
+                self._overwrite(parts[1], np.where(magnitude > 0, value, 1))  # a zero direction is 0 / 0
+            else:
+                self._overwrite(getattr(module, field), value)
+
+    def _overwrite(self, parameter: Tensor, value: Floats) -> None:
+        self._overwritten.append((parameter, parameter.to("cpu", copy=True)))
+        parameter.copy_(_like(value, parameter))
+
+    @contextmanager
+    def undone_on_error(self) -> Iterator[None]:
+        restore, start = remember_attributes(self._inner), len(self._overwritten)
+        try:
+            yield
+        except BaseException:
+            with torch.no_grad():
+                while len(self._overwritten) > start:
+                    parameter, old = self._overwritten.pop()
+                    parameter.copy_(old)
+            restore()
+            raise
+
+    def _forward(self) -> Tensor:
+        weight = next(iter(self.parameters().values()), torch.empty(0))
+
+        def fresh(value: Any) -> Any:
+            if isinstance(value, np.ndarray) or adapter.is_instance(value, "jax", "Array"):
+                value = torch.from_numpy(np.array(value))
+            if not torch.is_tensor(value):
+                return value
+            dtype = weight.dtype if value.is_floating_point() else value.dtype
+            return value.detach().to(weight.device, dtype, copy=True)  # an in-place layer would overwrite it
+
+        positional, keywords = map_leaves(fresh, self._arguments)
+        with torch.compiler.set_stance("force_eager") if _may_be_compiled() else nullcontext():
+            output = _main(self._inner(*positional, **keywords))
+        if output is None:
+            raise adapter.no_output()
+        return output
+
+    def survey(self) -> Call:
+        survey = Survey()
+
+        def enter(path: str, module: nn.Module, _: Any) -> None:
+            has_parameters = next(module.parameters(), None) is not None
+            drops = "Dropout" in type(module).__name__ and bool(getattr(module, "p", 0))
+            affine = torch_layers.as_affine(path, module)
+            survey.enter(Call(path or ROOT, torch_layers.kind(module), has_parameters, affine, drops))
+
+        with borrowed(self._inner, self._seed), torch.no_grad(), adapter.running_on_batch():
+            for path, module in self._inner.named_modules():
+                if "parametrizations" not in path.split("."):
+                    module.register_forward_pre_hook(partial(enter, path))
+                    module.register_forward_hook(lambda _, __, y: survey.leave(_main(y)), always_call=True)
+            self._forward()
+        return survey.top
+
+    def run(
+        self, names: Collection[str], tap: Tap, cotangent: Callable[[Shape], Floats] | None = None
+    ) -> Floats:
+        tickets, sources, is_forward = itertools.count(), [], True
+
+        def on_gradient(ticket: int, gradient: Tensor | None) -> Tensor | None:
+            if gradient is None or (new := tap.backward(ticket, self.numpy(gradient))) is None:
+                return None
+            return _like(new, gradient)
+
+        def on_output(name: str, _: nn.Module, positional: Any, keywords: Any, output: Any) -> Any:
+            if (y := _main(output)) is None:
+                return None
+            ticket, x = next(tickets), _main((positional, keywords)) if tap.wants_inputs else None
+            if is_forward:  # a checkpointed block runs again on the way back
+                new = tap.forward(ticket, name, None if x is None else self.numpy(x), self.numpy(y))
+                if new is not None:
+                    return _replaced(output, y, _like(new, y))
+            if cotangent is None:
+                return None
+            # A node of its own, which frozen weights do not remove and in-place layers cannot reach.
+            node = y.view_as(y) if y.requires_grad else y.detach().requires_grad_()
+            if is_forward and node.requires_grad:
+                node.register_hook(partial(on_gradient, ticket))
+                sources.append(node)
+            return _replaced(output, y, node.clone())
+
+        with borrowed(self._inner, self._seed), torch.set_grad_enabled(cotangent is not None):
+            for path, module in self._inner.named_modules():
+                if (path or ROOT) in names:
+                    module.register_forward_hook(partial(on_output, path or ROOT), with_kwargs=True)
+            output, is_forward = self._forward(), False
+            if cotangent is not None and sources and output.requires_grad:
+                vector = _like(cotangent(tuple(output.shape)), output)
+                torch.autograd.grad(output, sources, vector, allow_unused=True)
+        return self.numpy(output)
+
+    def functions(self) -> dict[str, Any]:
+        found = {}
+        for path, module in self._inner.named_modules(remove_duplicate=False):
+            is_small = sum(parameter.numel() for parameter in module.parameters()) <= 1  # PReLU has one
+            if path and is_small and not list(module.children()):
+                found[path] = module
+                continue
+            for field, value in vars(module).items():
+                if not field.startswith("__") and adapter.may_be_activation(join(path, field), value):
+                    found[join(path, field)] = value
+        return found
+
+    def evaluate(self, function: Any, x: Floats) -> Floats:
+        if isinstance(function, nn.Module):
+            function = copy.deepcopy(function).to("cpu", torch.float64).eval()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            return self.numpy(function(torch.tensor(x, device="cpu")))
+
+    def swap(self, paths: Collection[str], act: Activation) -> None:
+        for path in paths:
+            parent, _, field = path.rpartition(".")
+            holder = self._inner.get_submodule(parent)
+            setattr(holder, field, torch_layers.ActivationModule(act).train(holder.training))
+
+
+def _may_be_compiled() -> bool:
+    """Asking torch's compiler would import it, which takes seconds."""
+    return "torch._dynamo" in sys.modules

@@ -1,0 +1,78 @@
+"""What torch's own layers are, and a module that holds an activation."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from meanfield.activations import Activation
+from meanfield.frameworks.adapter import Affine, join
+from meanfield.frameworks.laws import swap_within_groups
+
+_AFFINE = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
+
+
+class ActivationModule(nn.Module):
+    """Applies an activation. It has no parameters or buffers."""
+
+    def __init__(self, act: Activation) -> None:
+        super().__init__()
+        self.act = act
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(x)
+
+    def extra_repr(self) -> str:
+        return self.act.name
+
+
+def kind(module: nn.Module) -> str:
+    return parametrize.type_before_parametrizations(module).__name__
+
+
+def weight_norm_parts(module: Any) -> tuple[Tensor, Tensor] | None:
+    """The magnitude and direction of a weight under either of torch's two `weight_norm`s."""
+    if parametrize.is_parametrized(module, "weight"):
+        steps = module.parametrizations.weight
+        is_weight_norm = [type(step).__name__ for step in steps] == ["_WeightNorm"]
+        return (steps.original0, steps.original1) if is_weight_norm else None
+    return (module.weight_g, module.weight_v) if hasattr(module, "weight_g") else None
+
+
+def as_affine(path: str, module: Any) -> Affine | None:
+    """None for anything else, such as a subclass that computes something different, or a spectral norm."""
+    if not any(type(module).forward is known.forward for known in _AFFINE):
+        return None
+    if "weight" not in dict(module.named_parameters(recurse=False)) and not weight_norm_parts(module):
+        return None
+    names = join(path, "weight"), None if module.bias is None else join(path, "bias")
+    if isinstance(module, nn.Linear):
+        return Affine(module.in_features, module.out_features, *names)
+    layer = partial(
+        Affine, module.in_channels, module.out_channels, *names, taps=module.kernel_size, groups=module.groups
+    )
+    if module.transposed:
+        return layer(arrange=partial(swap_within_groups, groups=module.groups), spread=module.stride)
+    return layer()
+
+
+def token_axis(model: nn.Module) -> int | None:
+    """Where a three-dimensional output most likely has its tokens."""
+    orders = {module.batch_first for module in model.modules() if hasattr(module, "batch_first")}
+    if orders:
+        return 1 if True in orders else 0
+    layers = {type(module) for module in model.modules()}
+    has_channels_first = layers & {nn.Conv1d, nn.ConvTranspose1d} and not layers & {
+        nn.Embedding,
+        nn.LayerNorm,
+    }
+    return None if has_channels_first else 1

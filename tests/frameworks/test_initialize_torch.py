@@ -1,0 +1,259 @@
+"""`initialize` on torch models, judged by what the layers then put out."""
+
+import copy
+import io
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch_models import Inline, Residual, encoder, mean_square, noise, stack, state, weighted_outputs
+
+import meanfield as mf
+
+BATCH = 3 * noise(64, 20)
+
+
+class Softsign(nn.Module):
+    def forward(self, x):
+        return x / (1 + x.abs())
+
+
+def test_gelu_at_depth_100_starts_small_and_is_scaled_back_up():
+    model = stack(nn.GELU, depth=100, width=64)
+    result = mf.initialize(model, BATCH)
+    outputs, plan = weighted_outputs(model, BATCH), result.plan
+    assert result.model is model
+    assert len(result.changed) == 101
+    assert not result.skipped
+    assert plan.weight_var == pytest.approx(4, rel=0.05)
+    assert plan.q < 1e-2
+    assert mean_square(outputs[0]) == pytest.approx(plan.q, rel=1e-5)
+    assert 0.1 < mean_square(outputs[-2]) / plan.q < 10
+    assert mean_square(outputs[-1]) == pytest.approx(0.5, rel=1e-4)
+    weight = model[100].weight.detach()
+    torch.testing.assert_close(weight @ weight.T, plan.weight_var * torch.eye(64))
+
+
+def test_a_critical_point_with_bias_gets_biases():
+    model = stack(nn.Tanh, depth=30, width=64)
+    plan = mf.initialize(model, BATCH).plan
+    biases = torch.cat([layer.bias for layer in model[2:-1:2]])
+    assert plan.bias_var > 0
+    assert mean_square(biases) == pytest.approx(plan.bias_var, rel=4 * math.sqrt(2 / len(biases)))
+
+
+def test_missing_biases_are_listed():
+    result = mf.initialize(stack(nn.Tanh, depth=30, width=64, bias=False), BATCH)
+    assert list(result.skipped) == [f"{i}.bias" for i in range(2, 60, 2)]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda: stack(lambda: nn.ReLU(inplace=True), 4), "relu"),
+        (lambda: stack(lambda: nn.LeakyReLU(0.2), 4), "leaky_relu(slope=0.2)"),
+        (lambda: stack(lambda: nn.GELU("tanh"), 4), "gelu_tanh"),
+        (lambda: stack(nn.ReLU6, 4), "relu6"),
+        (lambda: stack(Softsign, 4), "Softsign"),
+        (lambda: stack(nn.Identity, 4), "linear"),
+        (lambda: Inline(torch.tanh, 4), "tanh"),
+        (lambda: Inline(lambda x: x * x.sigmoid(), 4), "silu"),
+    ],
+)
+def test_the_activation_is_found_however_it_is_written(make, name):
+    model = make()
+    assert mf.initialize(model, BATCH).plan.activation.name == name
+    assert mean_square(model(BATCH)) == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_other_dtypes_get_the_same_weights_rounded(dtype):
+    model, reference = stack(nn.Tanh).to(dtype), stack(nn.Tanh)
+    mf.initialize(model, BATCH)
+    mf.initialize(reference, BATCH)
+    assert model[4].weight.dtype == dtype
+    rounding = max(torch.finfo(dtype).eps, 2e-7)
+    torch.testing.assert_close(model[4].weight.float(), reference[4].weight, rtol=rounding, atol=1e-7)
+    assert mean_square(model(BATCH.to(dtype))) == pytest.approx(0.5, rel=max(4 * rounding, 1e-5))
+
+
+def test_a_seed_fixes_the_weights_for_any_form_of_batch_and_nothing_else_moves():
+    models = [stack(nn.Tanh, 4) for _ in range(5)]
+    before = state(models[0])
+    for model, batch in zip(
+        models, [BATCH, BATCH.double().numpy(), BATCH.tolist(), {"input": BATCH}], strict=False
+    ):
+        mf.initialize(model, batch, seed=3)
+        assert state(model)[0] == state(models[0])[0]
+    mf.initialize(models[4], (BATCH,), seed=4)
+    assert not torch.equal(models[4][2].weight, models[0][2].weight)
+    assert state(models[0])[1:] == before[1:]
+
+
+def test_a_layer_it_cannot_place_is_listed():
+    body = stack(nn.Tanh, 4)
+    model = nn.Sequential(
+        nn.Embedding(9, 20), *body[:3], nn.Dropout(0.1), *body[3:-1], nn.LayerNorm(32), body[-1]
+    )
+    model[1].add_module("unused", nn.Linear(3, 3))
+    table = model[0].weight.clone()
+    result = mf.initialize(model, torch.arange(9))
+    assert set(result.skipped) == {"0", "1.unused", "4", "10"}
+    assert "skipped" in repr(result)
+    assert torch.equal(model[0].weight, table)
+    assert mean_square(model.eval()(torch.arange(9))) == pytest.approx(0.5, rel=1e-4)
+
+
+def test_a_stack_with_no_head_has_hidden_layers_to_the_end():
+    model = stack(nn.Tanh, 6)[:-1]
+    plan = mf.initialize(model, BATCH).plan
+    assert plan.network.depth == 6
+    assert 32 * mean_square(model[-2].weight) == pytest.approx(plan.weight_var, rel=1e-5)
+
+
+def test_convolutions_are_delta_orthogonal_and_q_is_restored_after_pooling():
+    convolve = [nn.Conv2d(16, 16, 3, padding=1, groups=groups) for groups in (1, 16, 4)]
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 16, 3), nn.Tanh(), convolve[0], nn.Tanh(), convolve[1], nn.Tanh(), nn.AvgPool2d(2)),
+        *(convolve[2], nn.Tanh(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(16, 5)),
+    )
+    images = noise(8, 3, 10, 10)
+    plan = mf.initialize(model, images).plan
+    q = [mean_square(y) for y in weighted_outputs(model, images)]
+    np.testing.assert_allclose([q[0], q[3], q[4]], [plan.q, plan.q, 0.5], rtol=1e-4)
+    for layer in convolve[:2]:  # an isometry, even at the border and when depthwise
+        x = noise(2, 16, 5, 5)
+        assert mean_square(layer(x) - layer(0 * x)) == pytest.approx(
+            plan.weight_var * mean_square(x), rel=1e-5
+        )
+
+
+def test_a_strided_transposed_convolution_reaches_every_output():
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 1),
+        nn.Tanh(),
+        nn.ConvTranspose2d(16, 32, 4, 2, 1, groups=2),
+        nn.Tanh(),
+        nn.Conv2d(32, 3, 1),
+    )
+    plan, x = mf.initialize(model, noise(4, 3, 6, 6)).plan, torch.ones(1, 16, 4, 4)
+    by_position = (model[2](x) - model[2](0 * x)).square().mean(1).detach()
+    np.testing.assert_allclose(by_position, plan.weight_var, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm])
+def test_weight_norm_gives_the_same_function(wrap):
+    model, reference = stack(nn.Tanh, 4), stack(nn.Tanh, 4)
+    for layer in model[::2]:
+        wrap(layer)
+    assert not mf.initialize(model, BATCH).skipped
+    mf.initialize(reference, BATCH)
+    torch.testing.assert_close(model(BATCH), reference(BATCH))
+
+
+def test_a_shaped_activation_is_swapped_in_and_the_model_still_saves():
+    model = stack(nn.ReLU, depth=60, width=64).append(nn.ReLU())
+    result = mf.initialize(model, BATCH, keep_activation=False)
+    assert isinstance(model[-1], nn.ReLU)
+    for layer in model[1:-1:2]:
+        torch.testing.assert_close(layer(BATCH), result.plan.activation(BATCH))
+    last = nn.functional.normalize(weighted_outputs(model, BATCH)[-2])
+    assert (last @ last.T).mean() < 0.9  # ReLU itself gives 0.99
+    torch.save(model, file := io.BytesIO())
+    for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(model)):
+        assert torch.equal(twin(BATCH), model(BATCH))
+
+
+def test_a_stack_that_nothing_can_save_warns():
+    with pytest.warns(mf.MeanfieldWarning, match="may still not start"):
+        mf.initialize(stack(nn.ReLU, depth=200, width=16), BATCH)
+
+
+@pytest.mark.parametrize(
+    ("make", "batch", "message"),
+    [
+        (lambda: stack(nn.ReLU, 60), 0 * BATCH, "not all zero"),
+        (lambda: stack(nn.ReLU, 60), BATCH * math.nan, "finite inputs"),
+        (lambda: stack(nn.ReLU, 3), BATCH[:0], "batch"),
+        (lambda: stack(nn.ReLU, 3), BATCH[:, :5], "failed on batch"),
+        (lambda: stack(nn.ReLU, 3), (BATCH, BATCH[:, 0]), "without labels"),
+        (lambda: Inline(torch.relu, 60), BATCH, "written into the model's code"),
+    ],
+)
+def test_a_failure_leaves_the_model_as_it_was(make, batch, message):
+    before = state(model := make())
+    with pytest.raises(mf.InputError, match=message):
+        mf.initialize(model, batch, keep_activation=False)
+    assert state(model) == before
+
+
+def test_a_warning_raised_as_an_error_leaves_the_model_as_it_was():
+    before = state(model := stack(nn.ReLU, depth=200, width=16))
+    with warnings.catch_warnings(action="error"), pytest.raises(mf.MeanfieldWarning):
+        mf.initialize(model, BATCH)
+    assert state(model) == before
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda: [Residual(nn.Linear(20, 20), nn.Tanh())],
+        lambda: [Residual(nn.Linear(20, 20), nn.Tanh(), nn.Linear(20, 20)), nn.Tanh()],
+        lambda: [nn.Linear(20, 20), nn.LayerNorm(20), nn.ReLU()],
+        lambda: [nn.Linear(20, 20), nn.BatchNorm1d(20), nn.ReLU()],
+        lambda: [nn.Linear(20, 20), nn.ReLU(), nn.Linear(20, 20), nn.Tanh()],
+        lambda: [nn.Linear(20, 40), nn.GLU()],
+    ],
+)
+def test_other_models_are_left_alone_with_a_reason(block):
+    before = state(model := nn.Sequential(*(layer for _ in range(3) for layer in block())))
+    result = mf.initialize(model, BATCH)
+    assert (result.plan, result.changed) == (None, {})
+    assert set(result.skipped) == {name.rpartition(".")[0] for name, _ in model.named_parameters()}
+    assert all("not a plain stack" in reason for reason in result.skipped.values())
+    assert state(model) == before
+
+
+def test_copies_are_redrawn_from_their_own_law_and_ties_are_kept():
+    model = encoder(4)
+    for layer in model.layers:
+        layer.linear2.weight = model.layers[0].linear2.weight
+        nn.init.orthogonal_(layer.linear1.weight, 2, torch.Generator().manual_seed(0))
+    first = copy.deepcopy(model.layers[0])
+    result = mf.initialize(model, noise(4, 6, 32))
+    assert state(model.layers[0])[0] == state(first)[0]
+    assert "tied" in result.skipped["layers.3.linear2"]
+    for layer in model.layers[1:]:
+        assert layer.linear2.weight is model.layers[0].linear2.weight
+        assert torch.equal(layer.norm1.weight, torch.ones(32))
+        new, old = (each.self_attn.in_proj_weight.detach().ravel() for each in (layer, first))
+        assert abs(torch.cosine_similarity(new, old, 0)) < 4 / math.sqrt(len(new))
+        assert mean_square(new) == pytest.approx(mean_square(old))
+        weight = layer.linear1.weight.detach()
+        assert not torch.equal(weight, first.linear1.weight)
+        torch.testing.assert_close(weight.T @ weight, 4 * torch.eye(32))
+
+
+def test_a_layer_used_twice_is_not_a_plain_stack():
+    result = mf.initialize(nn.Sequential(*[nn.Linear(20, 20), nn.Tanh()] * 5), BATCH)
+    assert "runs 5 times" in result.skipped["0"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Linear, {}, "the class Linear"),
+        ("tanh", {}, "pip install torch"),
+        (nn.LazyLinear(3), {}, "lazy"),
+        (nn.Linear(20, 3), {"seed": -1}, "seed"),
+        (nn.Linear(20, 3), {"variables": {}}, "variables"),
+        (nn.Linear(20, 3), {"keep_activation": "no"}, "keep_activation"),
+    ],
+)
+def test_bad_arguments(model, options, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.initialize(model, BATCH, **options)
