@@ -36,20 +36,9 @@ class Law(NamedTuple):
         return top + np.log(max(self.mean(np.exp(logs - top)), np.exp(self.mean(logs) - top), 1e-300))
 
 
-class Gains(NamedTuple):
-    """Of the log gain from each point of the chain to its end."""
-
-    mean: Floats
-    var: Floats
-    radial_share: Floats  # the part of the mean that comes from the cotangent's lean towards the signal
-
-
-def first_law(log_q: float, noise: LogNoise) -> Law:
-    return advance(Law(np.array([log_q]), np.ones(1)), Step(np.array([log_q]), noise, 0.0, noise))
-
-
-def advance(law: Law, step: Step) -> Law:
-    points, _, chances = _outcomes(step)
+def spread_out(law: Law, log_mean_q: Floats, noise: LogNoise) -> Law:
+    """The law of the next log q, given the log of its mean at each node, and the noise around that."""
+    points, _, chances = _outcomes(log_mean_q, noise)
     masses = chances * law.weights
     order = np.argsort(points, axis=None)
     ranked, below = points.ravel()[order], np.cumsum(abs(masses).ravel()[order])
@@ -62,43 +51,43 @@ def advance(law: Law, step: Step) -> Law:
     return Law(nodes, weights / weights.sum())
 
 
-def sum_gains(rules: Sequence[Rule], laws: Sequence[Law]) -> Gains:
-    """`laws` has one more entry than `rules`. Each sum is carried as a function of the q where it starts."""
-    gains = np.zeros((3, len(laws)))
-    ahead = np.zeros((4, len(laws[-1].nodes)))
+def sum_gains(rules: Sequence[Rule], laws: Sequence[Law]) -> Floats:
+    """The mean and the variance of the log gain from each point of the chain to its end, as two rows.
+
+    `laws` has one more entry than `rules`. Both are carried as functions of the q where the sum starts.
+    """
+    gains = np.zeros((2, len(laws)))
+    ahead = np.zeros((2, len(laws[-1].nodes)))
     for position in reversed(range(len(rules))):
         law = laws[position]
         step = rules[position](law.nodes)
-        points, scores, chances = _outcomes(step)
+        points, scores, chances = _outcomes(step.log_mean_q, step.q_noise)
         index, shares = _interpolation(laws[position + 1].nodes, points)
         outcomes = (ahead[:, index] * shares).sum(axis=1)
-        mean, var, excess, radial = (outcomes * chances).sum(axis=1)
+        mean, var = (outcomes * chances).sum(axis=1)
         # The layer's own gain is correlated with the q that it hands on, on which all later gains depend.
         later, noise = outcomes[0] - mean, step.gain_noise
         shared = 2 * step.correlation * np.sqrt(noise.var) * scores
         var = var + noise.var + (chances * later * (later + shared)).sum(axis=0)
-        lean = np.log1p(np.maximum(step.radial_gain * excess, -0.5))
-        mean = mean + step.log_mean_gain + noise.mean + lean
-        excess = (step.radial_source + step.radial_decay * excess).clip(-1, 1e6)
+        mean = mean + step.log_mean_gain + noise.mean
         centre = law.mean(mean)
-        ahead = np.array([mean - centre, var, excess, radial + lean])
-        gains[:, position] = gains[0, position + 1] + centre, law.mean(var + ahead[0] ** 2), law.mean(ahead[3])
-    return Gains(gains[0], np.maximum(gains[1], 0), gains[2])
+        ahead = np.array([mean - centre, var])
+        gains[:, position] = gains[0, position + 1] + centre, law.mean(var + ahead[0] ** 2)
+    return gains
 
 
-def _outcomes(step: Step) -> tuple[Floats, Floats, Floats]:
+def _outcomes(log_mean_q: Floats, noise: LogNoise) -> tuple[Floats, Floats, Floats]:
     """Three next values of log q for each node, their standard scores and their chances.
 
     They have the noise's mean, variance and skewness, and the kurtosis of a log-gamma law with that skewness.
     """
-    noise = step.q_noise
     std = np.sqrt(noise.var)
     skew = np.atleast_1d(noise.third / np.maximum(std**3, 1e-100))
     half = np.sqrt(3 + 0.75 * skew**2)
     low, high = skew / 2 - half, skew / 2 + half
     scores = np.array([low, 0 * low, high])
     chances = np.array([-0.5 / (low * half), 1 + 1 / (low * high), 0.5 / (high * half)])
-    return step.log_mean_q + noise.mean + std * scores, scores, chances
+    return log_mean_q + noise.mean + std * scores, scores, chances
 
 
 def _interpolation(nodes: Floats, points: Floats) -> tuple[Indices, Floats]:

@@ -34,12 +34,16 @@ class UnitMoments(NamedTuple):
     square_rise: Floats  # q F′/F
     square_bend: Floats  # q² F″/F
     square_var: Floats
+    square_lag: Floats  # the variance of a layer's mean is `var / width - lag / width²`
     square_third: Floats
     gate_rise: Floats  # q S′/S
     gate_bend: Floats  # q² S″/S
     gate_var: Floats
+    gate_lag: Floats
     gate_third: Floats
     overlap: Floats  # Cov(X, D)
+    gated_square: Floats  # E[D² X]
+    gated_rise: Floats  # E[D φ φ′ z] / √(F S)
     closed: Floats  # the chance that φ′ is exactly 0
 
 
@@ -104,13 +108,14 @@ def _integrate(shape: Shape, log_q: Floats) -> Floats:
 
     def integrand(z: Floats, owner: Indices) -> Floats:
         x, density = z * sigma[owner, None], normal_density(z)
-        square, gate = shape.value(x) ** 2, shape.slope(x) ** 2
-        return np.array([square * density, gate * density, gate * density * gate, square, gate, density])
+        value, slope = shape.value(x), shape.slope(x)
+        return np.array([value**2 * density, slope**2 * density, slope**4 * density, value, slope, density])
 
     edges = shape.edges_within(_REACH * sigma.max()) / sigma[:, None]
     panels = Panels.between(_GAUSSIAN_EDGES, edges, reach=_REACH)
     rule = refine(integrand, panels, np.full(len(sigma), _TOLERANCE), watched=3)
-    square, gate, density = rule.values[3:]
+    value, slope, density = rule.values[3:]
+    square, gate = value**2, slope**2
 
     def mean(*factors: Floats) -> Floats:
         return rule.integrate(density, *factors)
@@ -124,20 +129,29 @@ def _integrate(shape: Shape, log_q: Floats) -> Floats:
     x, d = square / spread(mean_square) - 1, gate / spread(mean_gate) - 1
     square_rise, gate_rise = mean(x, radial) / 2, mean(d, radial) / 2
     rest = x - spread(square_rise) * radial
+    square_bend, gate_bend = mean(x, quartic) / 4, mean(d, quartic) / 4
+    gate_rest = d - spread(gate_rise) * radial
+    gate_spread, gate_rest_var = mean(d, d), mean(gate_rest, gate_rest)
+    gate_lag = 4 * gate_spread + 2 * gate_rest_var - 2 * gate_bend**2
+    gate_lag += mean(2 * d * d + gate_rest**2, quartic) / 4
     gate_third = 15 * mean(d, d, d) - 9 * gate_rise * mean(d, d, radial)
     gate_third += 3 * gate_rise**2 * mean(d, radial, radial) - 8 * gate_rise**3
     moments = UnitMoments(
         log_ratio=np.log(mean_square) - log_q,
         log_slope_square=np.log(mean_gate),
         square_rise=square_rise,
-        square_bend=mean(x, quartic) / 4,
+        square_bend=square_bend,
         square_var=mean(rest, rest),
+        square_lag=mean(rest, rest, quartic) / 4 - 2 * square_bend**2,
         square_third=mean(rest, rest, rest),
         gate_rise=gate_rise,
-        gate_bend=mean(d, quartic) / 4,
-        gate_var=3 * mean(d, d) - 2 * gate_rise**2,
+        gate_bend=gate_bend,
+        gate_var=2 * gate_spread + gate_rest_var,
+        gate_lag=gate_lag,
         gate_third=gate_third,
         overlap=mean(x, d),
+        gated_square=mean(d + 1, d + 1, x + 1),
+        gated_rise=mean(d + 1, value, slope, rule.nodes) / np.sqrt(mean_square) / np.sqrt(mean_gate),
         # A smooth slope is 0 only by underflow.
         closed=mean(1.0 * (gate == 0)) * (len(shape.kinks) > 0),
     )

@@ -12,7 +12,8 @@ from meanfield.errors import AccuracyWarning, NoAnswerError, warn
 from meanfield.layers import Dense
 from meanfield.network import Network, check_network
 from meanfield.results import Result
-from meanfield.theory.fluctuations.chain import Law, advance, first_law, sum_gains
+from meanfield.theory.fluctuations.alignment import alignment_effect
+from meanfield.theory.fluctuations.chain import Law, spread_out, sum_gains
 from meanfield.theory.fluctuations.moments import moment_curves
 from meanfield.theory.fluctuations.steps import Step, activation_step, chi_square_noise, dense_step
 
@@ -20,7 +21,6 @@ MIN_WIDTH = 20
 MIN_WIDTH_OTHER_LAWS = 128  # their kurtosis adds a term of order 1/width², which is left out
 MAX_DEPTH_OVER_WIDTH = 0.5
 MAX_LAYER_VAR = 0.3
-MAX_RADIAL_SHARE = 0.3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -96,8 +96,9 @@ def predict(net: Network, q0: float) -> tuple[FiniteWidth, str | None]:
     """`finite_width` without its warning: the prediction, and why it is not validated, if it is not."""
     stages = _plain_stages(net, q0)
     log_q0 = float(np.log(q0))
-    laws, log_means, hazards = [first_law(log_q0, chi_square_noise(net.width))], [log_q0], [0.0]
     variances = Law(np.array([log_q0]), np.ones(1))  # of the Gaussian that the current units are drawn from
+    laws = [spread_out(variances, variances.nodes, chi_square_noise(net.width))]
+    log_means, hazards = [log_q0], [0.0]
     layer_var, is_linear_in_q = 0.0, True
     for stage in stages:
         law, hazard = laws[-1], 0.0
@@ -114,18 +115,21 @@ def predict(net: Network, q0: float) -> tuple[FiniteWidth, str | None]:
             log_means.append(law.log_mean_exp(step.log_mean_q))
         variances = Law(step.log_mean_q, law.weights)
         hazards.append(min(max(hazard, 0), 1))
-        laws.append(advance(law, step))
+        laws.append(spread_out(law, step.log_mean_q, step.q_noise))
 
     gains = sum_gains(stages, laws)
+    # A rectifier's gates are independent of the weights in law, which makes this effect exactly zero.
+    if not is_linear_in_q:
+        gains += alignment_effect(stages, [*(stage.width for stage in stages), net.widths[-1]], laws)
     ends = np.cumsum([0, *map(len, net.blocks)])
-    doubt = _doubt(net, stages, layer_var, abs(gains.radial_share).max())
+    doubt = _doubt(net, stages, layer_var)
     with np.errstate(over="ignore", under="ignore", divide="ignore"):
         prediction = FiniteWidth(
             q_mean=np.exp(log_means)[ends],
             log_q_mean=np.array([laws[end].mean(laws[end].nodes) for end in ends]),
             log_q_var=np.array([laws[end].variance(laws[end].nodes) for end in ends]),
-            log_grad_mean=gains.mean[ends],
-            log_grad_var=gains.var[ends],
+            log_grad_mean=gains[0, ends],
+            log_grad_var=np.maximum(gains[1, ends], 0),
             death_probability=0 - np.expm1(np.cumsum(np.log1p(np.negative(hazards))))[ends],
             is_validated=doubt is None,
         )
@@ -145,7 +149,9 @@ def _plain_stages(net: Network, q0: float) -> list[_Stage]:
     for number, block in enumerate(net.blocks, 1):
         for layer in block:
             if not isinstance(layer, Dense | Activation):
-                raise refuse(f"block {number}'s {type(layer).__name__}, only for dense layers and activations")
+                raise refuse(
+                    f"block {number}'s {type(layer).__name__}, only for dense layers and activations"
+                )
             if isinstance(layer, Activation) and stages and isinstance(stages[-1].layer, Activation):
                 raise refuse(f"two activations in a row, as in block {number}")
             if isinstance(layer, Dense) and layer.weight_var == 0:
@@ -164,7 +170,7 @@ def _check_reach(act: Activation, law: Law) -> None:
         )
 
 
-def _doubt(net: Network, stages: list[_Stage], layer_var: float, radial_share: float) -> str | None:
+def _doubt(net: Network, stages: list[_Stage], layer_var: float) -> str | None:
     dense = [stage for stage in stages if isinstance(stage.layer, Dense)]
     laws = {stage.layer.weights for stage in stages if isinstance(stage.layer, Dense)}
     narrowest = min([net.widths[-1], *(stage.width for stage in stages)])
@@ -176,6 +182,4 @@ def _doubt(net: Network, stages: list[_Stage], layer_var: float, radial_share: f
         return f"depth/width is {ratio:.3g}, above {MAX_DEPTH_OVER_WIDTH}"
     if layer_var > MAX_LAYER_VAR:
         return "a few units carry most of one layer's signal or gradient"
-    if radial_share > MAX_RADIAL_SHARE:
-        return "q is so unstable that much of the gradient lies along the signal itself"
     return None

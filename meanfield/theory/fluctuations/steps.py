@@ -26,21 +26,53 @@ class LogNoise(NamedTuple):
     third: Values
 
 
+class GateTurn(NamedTuple):
+    """How an activation acts on a unit cotangent, split along the signal and across it.
+
+    Gains are relative to E[φ′²]. The part across the signal adds two correlated Gaussian terms: one along
+    the layer's input, and one to the gain.
+    """
+
+    carry: Values
+    gain_along: Values
+    gain_across: Values
+    radial_std: Values
+    cross_shared: Values
+    cross_own: Values
+
+    def pull(self, cosine: Floats, stretch: Floats, noise: Floats, normals: Floats) -> tuple[Floats, Floats]:
+        """The new cotangent's component along the input, and its squared norm."""
+        sine = np.sqrt(1 - cosine**2)
+        cross = self.cross_shared * normals[0] + self.cross_own * normals[1]
+        gain = cosine**2 * self.gain_along + sine**2 * self.gain_across * noise + 2 * cosine * sine * cross
+        return cosine * self.carry * stretch + sine * self.radial_std * normals[0], gain
+
+
+class DenseTurn(NamedTuple):
+    """The same for a dense layer, whose bias hides part of the signal's direction."""
+
+    carry: Values
+    radial_std: Values
+    gain_across: Values
+    rigidity: Values  # 1 if the layer keeps a cotangent's norm, and 0 for independent weights
+
+    def pull(self, cosine: Floats, stretch: Floats, noise: Floats, normals: Floats) -> tuple[Floats, Floats]:
+        radial = cosine * self.carry * stretch + self.radial_std * normals[0]
+        return radial, radial**2 + (1 - self.rigidity * radial**2) * self.gain_across * noise
+
+
 class Step(NamedTuple):
     """Each field has one value for each entering q, or one for all.
 
-    The radial excess of a cotangent is `width × cos² − 1`, for its angle with the signal: 0 on average for
-    a random direction. Going back through the layer turns an excess e into `radial_source + radial_decay × e`.
+    The gain is that of a cotangent in a random direction. `turn` describes any other.
     """
 
     log_mean_q: Floats  # the log of the mean of the output's q
     q_noise: LogNoise
     log_mean_gain: Values
     gain_noise: LogNoise
-    correlation: Values = 0.0  # between the two noises
-    radial_source: Values = 0.0
-    radial_decay: Values = 1.0
-    radial_gain: Values = 0.0  # the relative change of the gain for each unit of excess at the output
+    correlation: Values  # between the two noises
+    turn: GateTurn | DenseTurn
 
 
 def chi_square_noise(freedom: Values) -> LogNoise:
@@ -64,19 +96,47 @@ def _noise_from_moments(var: Floats, third: Floats) -> LogNoise:
     return LogNoise(-log_var / 2 - log_third / 6, log_var, log_third)
 
 
+def _layer_average(
+    var: Floats, lag: Floats, third: Floats, bend: Floats, width: int
+) -> tuple[Floats, LogNoise]:
+    """The shift in the log of a mean over units on a sphere, and its noise. Exact in `var` for a rectifier."""
+    shift = -(bend / (width + 2)).clip(-0.5, 0.5)
+    size = width + (lag / np.maximum(var, _TINY)).clip(-width / 4, 4 * width)
+    return shift, _noise_from_moments(var / size * np.exp(-2 * shift), third / (size * (size + 2)))
+
+
 def activation_step(unit: UnitMoments, width: int, log_q: Floats) -> Step:
-    size = width + 2  # on a sphere, this makes a rectifier's variances exact
-    square_var, gate_var = np.maximum(unit.square_var, _TINY), np.maximum(unit.gate_var, _TINY)
+    q_shift, q_noise = _layer_average(
+        unit.square_var, unit.square_lag, unit.square_third, unit.square_bend, width
+    )
+    gain_shift, gain_noise = _layer_average(
+        unit.gate_var, unit.gate_lag, unit.gate_third, unit.gate_bend, width
+    )
     covariance = unit.overlap - 2 * unit.square_rise * unit.gate_rise
+    correlation = covariance / np.sqrt(np.maximum(unit.square_var, _TINY) * np.maximum(unit.gate_var, _TINY))
     return Step(
-        log_mean_q=log_q + unit.log_ratio - (unit.square_bend / size).clip(-1, 1),
-        q_noise=_noise_from_moments(square_var / size, unit.square_third / (size * (size + 2))),
-        log_mean_gain=unit.log_slope_square - (unit.gate_bend / size).clip(-1, 1),
-        gain_noise=_noise_from_moments(gate_var / size, unit.gate_third / (size * (size + 2))),
-        correlation=(covariance / np.sqrt(square_var * gate_var)).clip(-1, 1),
-        radial_source=2 * unit.gate_rise,
-        radial_decay=unit.square_rise**2 * np.exp(np.minimum(unit.log_ratio - unit.log_slope_square, 300)),
-        radial_gain=unit.overlap / size,
+        log_q + unit.log_ratio + q_shift,
+        q_noise,
+        unit.log_slope_square + gain_shift,
+        gain_noise,
+        correlation.clip(-1, 1),
+        _gate_turn(unit, width),
+    )
+
+
+def _gate_turn(unit: UnitMoments, width: int) -> GateTurn:
+    across, along = max(width - 1, 1), 1 + unit.overlap
+    carry = unit.square_rise * np.exp(np.minimum(unit.log_ratio - unit.log_slope_square, 100) / 2)
+    radial_var = np.maximum(1 + 2 * unit.gate_rise - carry**2, _TINY)
+    cross_var = np.maximum(unit.gated_square - along**2, _TINY)
+    shared = ((unit.gated_rise - along * carry) / np.sqrt(radial_var * cross_var)).clip(-1, 1)
+    return GateTurn(
+        carry=carry,
+        gain_along=along,
+        gain_across=np.maximum(1 - unit.overlap / across, 0.1),
+        radial_std=np.sqrt(radial_var / across),
+        cross_shared=np.sqrt(cross_var / across) * shared,
+        cross_own=np.sqrt(cross_var / across * (1 - shared**2)),
     )
 
 
@@ -88,15 +148,19 @@ def dense_step(layer: Dense, fan_in: int, log_q: Floats) -> Step:
         log_mean_q = np.logaddexp(log_signal, np.log(layer.bias_var))
         signal = np.exp(log_signal - log_mean_q)
     if layer.weights != "orthogonal":
-        q_noise, gain_noise, free_share = chi_square_noise(width), chi_square_noise(fan_in), 1 / fan_in
+        q_noise, gain_noise, rigidity = chi_square_noise(width), chi_square_noise(fan_in), 0.0
     else:
         q_noise, gain_noise = _projection_noise(width, fan_in), _projection_noise(fan_in, width)
-        free_share = max(1 / fan_in - 1 / width, 0)
+        rigidity = min(fan_in / width, 1)
         if layer.bias_var:
             q_noise = _biased_projection_noise(np.asarray(signal), width, max(fan_in, width))
-    return Step(
-        log_mean_q, q_noise, log_weight_var, gain_noise, radial_decay=signal, radial_gain=signal * free_share
+    turn = DenseTurn(
+        carry=np.sqrt(signal * width / fan_in),
+        radial_std=np.sqrt((1 - signal) / fan_in),
+        gain_across=(fan_in - 1) / max(fan_in - rigidity, _TINY),
+        rigidity=rigidity,
     )
+    return Step(log_mean_q, q_noise, log_weight_var, gain_noise, 0.0, turn)
 
 
 def _biased_projection_noise(signal: Floats, kept: int, total: int) -> LogNoise:

@@ -1,0 +1,78 @@
+"""What the gradient gains or loses by lining up with the signal.
+
+Scaling the signal is one direction among many, but where q's own map is steeper than the typical slope, as
+for GELU and softplus, the cotangent turns towards it and its gain changes. That cosine is a second state,
+which runs backwards. It is followed along sampled paths of log q, with fixed random numbers, beside a twin
+whose direction is redrawn at every layer. The twin is what `sum_gains` computes without sampling error, so
+only the difference between the two is taken from here.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from meanfield.checks import Floats
+from meanfield.theory.fluctuations.chain import Law, Rule
+from meanfield.theory.fluctuations.steps import Values
+
+_MOST_PATHS = 8192
+_MOST_STORED = 20_000_000  # paths times layers
+_SMALLEST_GAIN = 0.01  # the Gaussian terms can overshoot in a very narrow layer
+
+
+class _Places:
+    """Where the paths lie on a layer's grid."""
+
+    def __init__(self, positions: Floats) -> None:
+        self._left = positions.astype(np.intp)
+        self._fraction = positions - self._left
+
+    def __call__(self, values: Values) -> Values:
+        if not isinstance(values, np.ndarray) or not values.ndim:
+            return values
+        return values[self._left] + self._fraction * np.diff(values, append=values[-1])[self._left]
+
+
+def alignment_effect(rules: Sequence[Rule], widths: Sequence[int], laws: Sequence[Law]) -> Floats:
+    """The change in the mean and in the variance of the log gain from each point of the chain, as two rows."""
+    count = min(_MOST_PATHS, _MOST_STORED // len(laws))
+    random = np.random.default_rng(0)
+    positions, scores = _sample_paths(rules, laws, count, random)
+
+    effect, log_gains = np.zeros((2, len(laws))), np.zeros((2, count))
+    cosine = None
+    for position in reversed(range(len(rules))):
+        step, at = rules[position](laws[position].nodes), _Places(positions[position])
+        normals, score = random.standard_normal((4, count)), scores[position]
+        correlation = at(step.correlation)
+        gain_score = correlation * score + np.sqrt(np.maximum(1 - correlation**2, 0)) * normals[2]
+        log_noise = at(step.gain_noise.mean) + at(np.sqrt(step.gain_noise.var)) * gain_score
+        stretch = np.exp((at(step.q_noise.mean) + at(np.sqrt(step.q_noise.var)) * score) / 2)
+
+        redrawn = normals[3] / np.sqrt(normals[3] ** 2 + max(widths[position + 1] - 3, 0))
+        cosines = np.array([redrawn if cosine is None else cosine, redrawn])
+        turn = type(step.turn)(*map(at, step.turn))
+        radial, gain = turn.pull(cosines, stretch, np.exp(log_noise), normals)
+        gain = np.maximum(gain, _SMALLEST_GAIN)
+        cosine = (radial[0] / np.sqrt(gain[0])).clip(-1, 1)
+
+        log_gains += np.log(gain) + at(step.log_mean_gain)
+        means, variances = log_gains.mean(axis=1), log_gains.var(axis=1)
+        effect[:, position] = means[0] - means[1], variances[0] - variances[1]
+    return effect
+
+
+def _sample_paths(
+    rules: Sequence[Rule], laws: Sequence[Law], count: int, random: np.random.Generator
+) -> tuple[Floats, Floats]:
+    """For each layer and path, the position of its input on the grid, and the standard score of its noise."""
+    positions = np.empty((len(rules), count), np.float32)
+    scores = random.standard_normal((len(rules), count), np.float32)
+    first = laws[0]
+    log_q = first.mean(first.nodes) + np.sqrt(first.variance(first.nodes)) * random.standard_normal(count)
+    for position, (rule, law) in enumerate(zip(rules, laws, strict=False)):
+        step, last = rule(law.nodes), len(law.nodes) - 1
+        positions[position] = ((log_q - law.nodes[0]) * (last / np.ptp(law.nodes))).clip(0, last)
+        at, noise = _Places(positions[position]), step.q_noise
+        log_q = at(step.log_mean_q + noise.mean) + at(np.sqrt(noise.var)) * scores[position].astype(float)
+    return positions, scores  # type: ignore[return-value]
