@@ -80,18 +80,20 @@ def factorise(events: Iterable[Event], width: int) -> Chain:
 
 
 def _factorise(events: Iterable[Event], width: int) -> tuple[Chain, list[_Stretch]]:
-    chain, stretches, live = Chain(width, narrowest=width), [_Stretch()], float(width)
+    chain, stretches = Chain(width, narrowest=width), [_Stretch()]
+    live, run = float(width), 0  # since the last dense layer: the units not dropped, and the first gate
     for layer, log_q, step, inner in events:
         if isinstance(step, Step):
             chain.log_mean += float(step.log_gain[0])
         if isinstance(layer, Dense):
             _add_dense(chain, layer)
             stretches.append(_Stretch())
-            live = chain.width
+            live, run = chain.width, len(chain.gates)
         elif isinstance(layer, Dropout) and layer.rate:
             chain.powers[live] -= 1
             live *= 1 - layer.rate
             chain.powers[live] += 1
+            chain.gates[run:] = [gate._replace(width=live) for gate in chain.gates[run:]]
             stretches[-1].add_gate()
         elif isinstance(layer, Activation) and log_q > -math.inf and not _is_linear(layer):
             tables = integrals(layer)

@@ -1,5 +1,6 @@
 """The moments of d = φ′(h)² for a Gaussian h, and the stretches of h on which d is constant."""
 
+import itertools
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ _REACH = 38.0
 _GAUSSIAN_EDGES = mirrored([0, 2, 4, 6.5, 9, 13, _REACH])
 _PANELS_AT_ONCE = 4000
 _WORST_ERROR = 1e-5
-_PROBES = mirrored(np.geomspace(1e-6, 1e6, 97))
+_PROBES = mirrored(np.geomspace(1e-12, 1e12, 193))
 
 
 class Flats(NamedTuple):
@@ -31,16 +32,31 @@ class Flats(NamedTuple):
         return np.where(low > 0, ndtr(-low) - ndtr(-high), ndtr(high) - ndtr(low))
 
 
+class Survey(NamedTuple):
+    flats: Flats
+    is_all_flat: bool
+    nears_zero: bool  # off the flats, d comes arbitrarily close to 0
+    is_unbounded: bool
+
+
 @lru_cache(maxsize=128)
-def flats(tables: Integrals) -> Flats:
-    shape, found = tables.shape, []
-    ends = np.concatenate([[-np.inf], np.unique(shape.kinks), [np.inf]])
-    for low, high in zip(ends[:-1], ends[1:], strict=True):
+def survey(tables: Integrals) -> Survey:
+    shape, flats, curved = tables.shape, [], []
+    for low, high in itertools.pairwise([-np.inf, *np.unique(shape.kinks), np.inf]):
         x = (_PROBES[:, None] + [end for end in (0, low, high) if np.isfinite(end)]).ravel()
-        slopes = shape.slope(x[(x > low) & (x < high)])
-        if len(slopes) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max():
-            found.append((low, high, np.median(slopes) ** 2))
-    return Flats(*np.reshape(found, (-1, 3)).T)
+        x = x[(x > low + 1e-10 * abs(x)) & (x < high - 1e-10 * abs(x))]
+        slopes = shape.slope(x)
+        if len(x) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max() < np.inf:
+            flats.append((low, high, np.median(slopes) ** 2))
+        elif len(x):
+            curved.append(slopes)
+    usual = abs(shape.slope(np.linspace(-8, 8, 1000))).max()
+    return Survey(
+        Flats(*np.reshape(flats, (-1, 3)).T),
+        is_all_flat=not curved,
+        nears_zero=any(np.nanmin(part) < 1e-8 * usual and np.nanmax(part) > -1e-8 * usual for part in curved),
+        is_unbounded=any(abs(part).max() > 1e3 * usual for part in curved),
+    )
 
 
 def working_log_q(tables: Integrals, log_q: float) -> float:

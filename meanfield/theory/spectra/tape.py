@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meanfield.layers import Block, Layer
+from meanfield.activations import Activation
+from meanfield.layers import Block, Dropout, Layer
 from meanfield.network import Network
 from meanfield.theory.propagation.gradients import Skip, Step
 from meanfield.theory.propagation.particles import Particles
@@ -23,19 +24,44 @@ class Event(NamedTuple):
     branch: list["Event"]
 
 
+class _Masked(NamedTuple):
+    dropout: Dropout
+    before: Signal
+    after: Signal
+
+
 class _Recorder(Rules):
     def __init__(self, sampling: Sampling | None) -> None:
         super().__init__(_NO_PAIRS, sampling)
         self.events: list[Event] = []
+        self._masked: _Masked | None = None
 
     def block(self, block: Block, signal: Signal) -> tuple[Signal, list[Step | Skip]]:
         events = []
         for layer in block:
             self.events, log_q = [], float(signal.log_q[0])
-            signal, [step] = super().block((layer,), signal)
+            if self._is_masked_gaussian(layer, signal):
+                signal, log_q, step = self._activate_masked(layer)
+            else:
+                before, (signal, [step]) = signal, super().block((layer,), signal)
+                if isinstance(layer, Dropout) and before.is_gaussian and signal.units is None:
+                    self._masked = _Masked(layer, before, signal)
             events.append(Event(layer, log_q, step, self.events))
         self.events = events
         return signal, [event.step for event in events]
+
+    def _is_masked_gaussian(self, layer: Layer, signal: Signal) -> bool:
+        is_next = self._masked is not None and signal is self._masked.after
+        return is_next and isinstance(layer, Activation) and layer(0.0) == 0
+
+    def _activate_masked(self, act: Layer) -> tuple[Signal, float, Step | Skip]:
+        """Where φ(0) = 0, dropout and φ can swap places, so that φ still meets a Gaussian."""
+        assert self._masked
+        dropout, signal, _ = self._masked
+        lift = -2 * np.log1p(-dropout.rate)
+        lifted = signal._replace(log_q=signal.log_q + lift)
+        signal, [step, _] = super().block((act, dropout), lifted)
+        return signal._replace(log_q=signal.log_q - lift), float(lifted.log_q[0]), step
 
 
 def record(net: Network, q0: float, *, particles: int = 0, seed: int = 0) -> Iterator[Event]:

@@ -1,0 +1,148 @@
+"""The density, distribution function, atoms and edges of a product of free factors.
+
+A place is the log of an eigenvalue over the mean, so that nothing overflows.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meanfield.checks import Floats
+from meanfield.theory.spectra import slopes
+from meanfield.theory.spectra.equations import Level
+from meanfield.theory.spectra.factors import Chain
+from meanfield.theory.spectra.products import nonzero_atoms, reduce, tabulate
+from meanfield.theory.spectra.tracking import Tracker
+
+ATOM_RADIUS = 1e-12  # a place this close to an atom is on it
+
+_ANGLE = 1e-10  # from the real axis, at which the transform is read
+_CLEARANCE = 1e-6  # the continuous part is read at least this far from an atom
+_POINT_VARIANCE = 1e-14  # a law with less is a single atom
+_STATES_AT_ONCE = 100_000
+_VISIBLE_MASS = 1e-7
+_EDGE_PRECISION = 1e-8
+_EDGE_SECTIONS = 8
+
+
+class Reading(NamedTuple):
+    """Of the continuous part."""
+
+    density: Floats  # per unit of place
+    mass_below: Floats
+
+
+class Law:
+    def __init__(self, chain: Chain, relative_variance: float) -> None:
+        self._relative_variance = relative_variance
+        if chain.log_mean == -np.inf:
+            self.zero_mass, atoms = 1.0, []
+        elif relative_variance < _POINT_VARIANCE:
+            self.zero_mass, atoms = 0.0, [(0.0, 1.0)]
+        else:
+            self._product = reduce(chain)
+            self._cells = tabulate(self._product)
+            self.zero_mass = 1 - self._product.rank / chain.width
+            atoms = nonzero_atoms(self._product, self._cells)
+        self.atom_places, self.atom_masses = np.reshape(atoms, (-1, 2)).T
+        left = 1 - self.zero_mass - self.atom_masses.sum()
+        self.continuous_mass = left if left > 1e-11 * (1 - self.zero_mass) else 0.0
+
+    @cached_property
+    def _root(self) -> Level:
+        return Level([self._product], self._cells)
+
+    @cached_property
+    def _tracker(self) -> Tracker:
+        return Tracker(self._root, self._relative_variance)
+
+    def read(self, place: Floats, *, with_mass: bool = True) -> Reading:
+        """For a flat array of places, which may be infinite."""
+        if not self.continuous_mass or not len(place):
+            return Reading(np.zeros(len(place)), np.zeros(len(place)))
+        bottom, top = self._tracker.bottom, self._tracker.top + 60
+        inside = np.clip(place, bottom, top)
+        for atom in self.atom_places:
+            inside = np.where(
+                abs(inside - atom) < _CLEARANCE, atom + np.copysign(_CLEARANCE, inside - atom), inside
+            )
+        distinct, index = np.unique(inside, return_inverse=True)
+        size = max(1, _STATES_AT_ONCE // self._root.terms)
+        parts = [self._read(distinct[n : n + size], with_mass) for n in range(0, len(distinct), size)]
+        density, mass, power = np.hstack(parts)[:, index]
+        # Below the spine, the last 1e-12 of the mass follows a power law.
+        fade = np.where(place < bottom, np.exp(abs(power) * np.minimum(place - bottom, 0)), 1.0)
+        return Reading(
+            density * fade * (place < top), np.where(place < top, mass * fade, self.continuous_mass)
+        )
+
+    def _read(self, place: Floats, with_mass: bool) -> Floats:
+        root, log_y = self._root, place + 1j * (np.pi - _ANGLE)
+        state, tangent = self._tracker.solve(place, _ANGLE)
+        counts = root.counts(state)
+        above, below, fall = (field[:, 0] / root.width for field in (counts.above, counts.below, counts.fall))
+        height = np.where(abs(above) < abs(below), -above.imag, below.imag)
+        # Outside the support the transform is real on the axis, so its slope explains all of its height.
+        is_inside = height > 3 * _ANGLE * abs(fall * tangent[:, 0])
+        gaps = -np.expm1(self.atom_places - place[:, None] + 1j * _ANGLE)  # 1 + atom / y
+        density = np.where(is_inside, np.maximum(height - (1 / gaps).imag @ self.atom_masses, 0) / np.pi, 0)
+        mass = np.zeros(len(place))
+        if with_mass:
+            potential = root.potential(state)[:, 0] / root.width - np.log(
+                counts.rest(root.width)[:, 0] / root.width
+            )
+            potential += (1 - self.zero_mass) * log_y - (np.log(gaps) + log_y[:, None]) @ self.atom_masses
+            mass = np.clip(potential.imag / np.pi, 0, self.continuous_mass)
+        return np.array([density, mass, tangent[:, 0].real])
+
+    def cdf(self, place: Floats) -> Floats:
+        reached = place[:, None] >= self.atom_places - ATOM_RADIUS
+        return np.minimum(self.zero_mass + self.read(place).mass_below + reached @ self.atom_masses, 1)
+
+    @cached_property
+    def edges(self) -> tuple[float, float]:
+        if not self.continuous_mass:
+            return np.nan, np.nan
+        bottom, top = self._tracker.bottom, self._tracker.top + 59
+        # A gate whose slopes come near zero drags the spectrum there, unless a narrower layer can avoid them.
+        is_open_below = self.read(np.array([bottom])).density[0] > 0 or any(
+            slopes.survey(gate.tables).nears_zero and gate.width == self._product.rank
+            for gate, _ in self._product.gates
+        )
+        is_open_above = any(slopes.survey(gate.tables).is_unbounded for gate in self._cells)
+        return (
+            -np.inf if is_open_below else self._first_mass(bottom, top),
+            np.inf if is_open_above else self._first_mass(top, bottom),
+        )
+
+    def _first_mass(self, outside: float, inside: float) -> float:
+        """Where the continuous part starts, coming from `outside`."""
+
+        def has_started(place: Floats) -> NDArray[np.bool_]:
+            density, below = self.read(place)
+            passed = below if outside < inside else self.continuous_mass - below
+            return (density > 0) | (passed > min(_VISIBLE_MASS, self.continuous_mass / 2))
+
+        return _first_true(has_started, outside, inside, _EDGE_PRECISION)
+
+    def quantile(self, share: float) -> float:
+        """Roughly, the place below which this share of the continuous part lies."""
+        return _first_true(
+            lambda place: self.read(place).mass_below >= share * self.continuous_mass,
+            self._tracker.bottom,
+            self._tracker.top,
+            0.01 * min(1, np.sqrt(self._relative_variance)),
+        )
+
+
+def _first_true(
+    test: Callable[[Floats], NDArray[np.bool_]], start: float, end: float, precision: float
+) -> float:
+    while abs(end - start) > precision * max(1, min(abs(start), abs(end))):
+        places = np.linspace(start, end, _EDGE_SECTIONS + 1)
+        first = np.argmax(np.append(test(places[1:-1]), True))
+        start, end = places[first : first + 2]
+    return float(end)

@@ -1,0 +1,142 @@
+"""A chain of factors as the solver wants it: exact zeros split off, and like factors counted once."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import fmean
+from typing import TypeVar
+
+import numpy as np
+
+from meanfield.errors import NoAnswerError
+from meanfield.theory.spectra import slopes
+from meanfield.theory.spectra.cells import Cells, open_fraction, slope_cells
+from meanfield.theory.spectra.factors import Chain, Gate
+
+Factor = TypeVar("Factor", Gate, "Product")
+
+_MOST_KEPT_APART = 64
+_BIN = 0.01  # in log q and in a branch's log gain; merging within it errs by about a tenth of its square
+_MAX_GATES = 4000
+_LEAST_LOG_GAIN = -40.0  # of a branch that changes anything
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    width: int
+    log_mean: float
+    rank: float
+    powers: dict[float, float]
+    gates: list[tuple[Gate, int]]  # each on its open units alone, with how often it occurs
+    branches: list[tuple["Product", int]]
+
+    def all_gates(self) -> list[Gate]:
+        inner = [gate for branch, _ in self.branches for gate in branch.all_gates()]
+        return [gate for gate, _ in self.gates] + inner
+
+
+def _size(units: float) -> float:
+    """Rounded, so that sizes that are equal in exact arithmetic compare equal."""
+    return float(f"{units:.12g}")
+
+
+def reduce(chain: Chain) -> Product:
+    powers: dict[float, float] = defaultdict(float)
+    for size, power in chain.powers.items():
+        powers[_size(size)] += power
+    gates, rank = [], _size(chain.narrowest)
+    for gate, count in Counter(chain.gates).items():
+        size = _size(gate.width * open_fraction(gate.tables, gate.log_q))
+        powers[_size(gate.width)] -= count
+        powers[size] += count
+        rank = min(rank, size)
+        flats, is_all_flat, *_ = slopes.survey(gate.tables)
+        if not is_all_flat or len(set(flats.square) - {0}) > 1:
+            gates += [gate._replace(width=size)] * count
+    branches = [reduce(branch) for branch in chain.branches if branch.log_mean > _LEAST_LOG_GAIN]
+    return Product(
+        chain.width,
+        chain.log_mean,
+        rank,
+        {size: power for size, power in powers.items() if power},
+        _merge(gates, _gate_key, _mean_gate),
+        _merge(branches, _branch_key, _mean_branch),
+    )
+
+
+def _merge(
+    factors: list[Factor],
+    key: Callable[[Factor, float], Hashable],
+    mean: Callable[[Sequence[Factor]], Factor],
+) -> list[tuple[Factor, int]]:
+    for width in (1e-9, _BIN):
+        groups = defaultdict(list)
+        for factor in factors:
+            groups[key(factor, width)].append(factor)
+        if len(groups) <= _MOST_KEPT_APART:
+            break
+    return [(mean(group), len(group)) for group in groups.values()]
+
+
+def _gate_key(gate: Gate, width: float) -> Hashable:
+    return gate.tables, gate.width, round(gate.log_q / width)
+
+
+def _branch_key(branch: Product, width: float) -> Hashable:
+    return (
+        (branch.width, branch.rank, round(branch.log_mean / width), *branch.powers.items()),
+        tuple((_gate_key(gate, width), count) for gate, count in branch.gates),
+        tuple((_branch_key(inner, width), count) for inner, count in branch.branches),
+    )
+
+
+def _mean_gate(group: Sequence[Gate]) -> Gate:
+    return group[0]._replace(log_q=round(fmean(gate.log_q for gate in group), 11))
+
+
+def _mean_branch(group: Sequence[Product]) -> Product:
+    first, gain = group[0], fmean(np.logaddexp(0, [branch.log_mean for branch in group]))
+    return Product(
+        first.width,
+        gain + math.log(-math.expm1(-gain)),  # keeps the product of the blocks' means
+        first.rank,
+        first.powers,
+        [(_mean_gate([b.gates[n][0] for b in group]), count) for n, (_, count) in enumerate(first.gates)],
+        [
+            (_mean_branch([b.branches[n][0] for b in group]), count)
+            for n, (_, count) in enumerate(first.branches)
+        ],
+    )
+
+
+def tabulate(product: Product) -> dict[Gate, Cells]:
+    """Every gate's cells. Few gates get fine ones, since their own laws show through in the spectrum."""
+    gates = product.all_gates()
+    if len(gates) > _MAX_GATES:
+        raise NoAnswerError(
+            f"The network has {len(gates):,} distinct activation layers, and the spectrum's law follows "
+            f"{_MAX_GATES:,} at most. Use a smaller depth, or only the mean and variance."
+        )
+    step = 0.04 if len(gates) <= 2 else 0.1 if len(gates) <= 12 else 0.25
+    cells = lru_cache(maxsize=None)(slope_cells)
+    return {gate: cells(gate.tables, gate.log_q, step) for gate in gates}
+
+
+def nonzero_atoms(product: Product, cells: dict[Gate, Cells]) -> list[tuple[float, float]]:
+    """Log of the location over the mean, and mass. An atom is what the factors' eigenspaces must share."""
+    if sum(product.powers.values()):  # a layer of independent weights has no repeated singular value
+        return []
+    units = product.width + sum(size * power for size, power in product.powers.items())
+    place = sum(power * math.log(product.width / size) for size, power in product.powers.items())
+    for branch, count in product.branches:  # I + B leaves alone all but twice the rank of B
+        units -= count * 2 * branch.rank
+        place -= count * np.logaddexp(0, branch.log_mean)
+    least, found = 1e-11 * product.width, [(place, units)]
+    for gate, count in product.gates:
+        law = cells[gate]
+        choices = [(math.log(d), gate.width * (1 - p)) for d, half, _, p in np.transpose(law) if not half]
+        for _ in range(count):
+            found = [(x + d, left - lost) for x, left in found for d, lost in choices if left - lost > least]
+    return sorted((x, left / product.width) for x, left in found if left > least)

@@ -1,0 +1,108 @@
+"""Follow the master equation's root from far away to just beside the spectrum.
+
+On the negative z axis, the spine, everything is real and smooth. Each point starts there and swings round to
+the positive axis, which for a deep network is a short way in log z.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meanfield.checks import Floats
+from meanfield.errors import NoAnswerError
+from meanfield.theory.spectra.cells import Complexes
+from meanfield.theory.spectra.equations import Level, newton_step
+
+_LEAST_LOGIT = -28.0  # the spine ends where 1e-12 of the mass is left below
+_TOLERANCE = 1e-6  # on the last Newton step, which leaves about its square
+_MAX_NEWTON_STEPS = 10
+_MAX_ROUNDS = 200
+_MAX_SPINE_ROUNDS = 5000
+
+
+class Solutions(NamedTuple):
+    state: Complexes  # [points, unknowns]
+    tangent: Complexes  # its slope in log y
+
+
+def _failure() -> NoAnswerError:
+    return NoAnswerError(
+        "The root of the spectrum's equation could not be tracked, so only its mean and variance are known. "
+        "Measure the rest with simulate_spectrum."
+    )
+
+
+def _into_strip(state: Complexes) -> Complexes:
+    """Reflect what has crossed a branch cut."""
+    turn = state.imag
+    return state.real + 1j * np.where(abs(turn) > np.pi, np.copysign(2 * np.pi, turn) - turn, turn)
+
+
+def _solve(root: Level, guess: Complexes, log_y: Complexes) -> tuple[Solutions, NDArray[np.bool_]]:
+    """Damped Newton steps from each guess, and which of them ended on the certified root."""
+    state, tangent = _into_strip(guess), np.zeros_like(guess)
+    (is_solved, was_small), left = np.zeros((2, len(guess)), bool), np.arange(len(guess))
+    for _ in range(_MAX_NEWTON_STEPS):
+        step, tangent[left], is_certain = newton_step(root, state[left], log_y[left])
+        size = abs(step).max(axis=1)
+        state[left] = _into_strip(state[left] + step / np.maximum(size, 1)[:, None])
+        # Beside an edge a second root lies just across the cut, so a small step needs another to confirm it.
+        clearance = np.minimum(np.pi - abs(state[left, 0].imag), 1)
+        is_solved[left] = is_certain & (size < _TOLERANCE * np.where(was_small[left], 1, clearance))
+        was_small[left] = size < _TOLERANCE
+        left = left[~is_solved[left] & (size < 30)]
+        if not len(left):
+            break
+    return Solutions(state, tangent), is_solved
+
+
+class Tracker:
+    def __init__(self, root: Level, relative_variance: float) -> None:
+        self._root = root
+        self.top = np.log1p(relative_variance) + 12
+        knots, solutions = self._trace_spine()
+        self._knots = np.array(knots[::-1])
+        self._spine = Solutions(*(np.concatenate(field[::-1]) for field in zip(*solutions, strict=True)))
+        self.bottom = knots[-1]
+
+    def _trace_spine(self) -> tuple[list[float], list[Solutions]]:
+        guess = self._root.far_state(np.log(self._root.width) - self.top)[None] + 0j
+        first, is_solved = _solve(self._root, guess, np.array([self.top + 0j]))
+        knots, solutions, stride = [self.top], [first], 4.0
+        for _ in range(_MAX_SPINE_ROUNDS if is_solved[0] else 0):
+            state, tangent = solutions[-1]
+            if state[0, 0].real < _LEAST_LOGIT:
+                return knots, solutions
+            stride = min(stride, 6 / abs(tangent[0, 0]))
+            guess = state - stride * tangent
+            found, is_solved = _solve(self._root, guess, np.array([knots[-1] - stride + 0j]))
+            surprise = abs(found.state - guess).max() if is_solved[0] else np.inf
+            if surprise < 1:
+                knots.append(knots[-1] - stride)
+                solutions.append(found)
+            stride *= np.clip(np.sqrt(0.4 / surprise), 0.3, 3)
+            if stride < 1e-9:
+                break
+        raise _failure()
+
+    def solve(self, place: Floats, angle: float) -> Solutions:
+        """The solutions at z = mean × exp(place - i angle), for places above the spine's bottom."""
+        near = np.searchsorted((self._knots[1:] + self._knots[:-1]) / 2, place)
+        tangent = self._spine.tangent[near]
+        state = self._spine.state[near] + tangent * (place - self._knots[near])[:, None]
+        now, ratio = np.full(len(place), np.pi), np.full(len(place), angle / 4)
+        left = np.arange(len(place))
+        for _ in range(_MAX_ROUNDS):
+            goal = np.maximum(now[left] * ratio[left], angle)
+            guess = state[left] + 1j * (now[left] - goal)[:, None] * tangent[left]
+            found, is_solved = _solve(self._root, guess, place[left] + 1j * (np.pi - goal))
+            moved = left[is_solved]
+            state[moved], tangent[moved], now[moved] = (field[is_solved] for field in (*found, goal))
+            ratio[left] = np.where(is_solved, ratio[left] ** 2, np.maximum(np.sqrt(ratio[left]), 0.2))
+            left = left[now[left] > angle]
+            if not len(left):
+                return Solutions(state, tangent)
+            if ratio[left].max() > 1 - 1e-6:
+                break
+        raise _failure()
