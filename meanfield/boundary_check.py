@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -58,7 +59,12 @@ def check_boundary(diagram: PhaseDiagram, *, width: int, depth: int, draws: int,
                 # A window that misses is widened, and the median counts lost draws on their own side.
                 warnings.simplefilter("ignore", NoAnswerWarning)
                 warnings.simplefilter("ignore", LostDrawsWarning)
-                sizes = {"width": width, "depth": depth, "draws": draws, "seed": seed * BIASES + n}
+                sizes: dict[str, Any] = {
+                    "width": width,
+                    "depth": depth,
+                    "draws": draws,
+                    "seed": seed * BIASES + n,
+                }
                 measured = simulate_phase_diagram(act, weight_var=weights, bias_var=bias, q0=q0, **sizes)
                 expected = boundary_at_depth(act, weights, bias, q0, depth)
             found[:, n] = measured.boundary[0], measured.boundary_stderr[0], expected

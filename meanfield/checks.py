@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from meanfield.errors import InputError
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]  # float64 throughout; NumPy's own annotations often lose the width
 
 MAX_CELLS = 25_000_000
 MAX_WIDTH = 1_000_000

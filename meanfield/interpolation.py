@@ -14,7 +14,7 @@ _PIECES, _PIECE_DEGREE = 8, 9
 
 @cache
 def chebyshev_fit(count: int, *, with_ends: bool = False) -> tuple[Floats, Floats]:
-    """Ascending nodes in [-1, 1], and the matrix that turns values there into coefficients: `values @ fit`."""
+    """Ascending nodes in [-1, 1], and the matrix `fit` for which `values @ fit` are the coefficients."""
     nodes = chebyshev.chebpts2(count) if with_ends else chebyshev.chebpts1(count)
     return nodes, np.linalg.inv(chebyshev.chebvander(nodes, count - 1)).T
 

@@ -27,7 +27,7 @@ def _tail_weights() -> Floats:
     """Weights that give a panel's four highest Legendre coefficients, which bound its error."""
     nodes, weights = gauss_legendre(ORDER)
     degrees = np.arange(ORDER - 4, ORDER)
-    return legendre.legvander(nodes, ORDER - 1)[:, degrees] * weights[:, None] * np.sqrt(degrees)
+    return legendre.legvander(nodes, ORDER - 1)[:, degrees] * weights[:, None] * 4 * np.sqrt(degrees)
 
 
 def normal_density(z: Floats) -> Floats:

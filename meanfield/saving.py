@@ -89,7 +89,10 @@ def _write_csv(
         writer = csv.writer(file)
         for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True)):
             curves = {name: getattr(diagram, name) for name in _CURVES} | _measurements(diagram, check)
-            columns = {"weight_var": diagram.weight_var, "bias_var": diagram.bias_var[:, None]}
+            columns: dict[str, Any] = {
+                "weight_var": diagram.weight_var,
+                "bias_var": diagram.bias_var[:, None],
+            }
             columns |= {name: getattr(diagram, name) for name in _GRIDS}
             columns |= {name: values[:, None] for name, values in curves.items()}
             columns |= _settings(diagram) | {"format_version": FORMAT_VERSION}

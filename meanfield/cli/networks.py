@@ -72,7 +72,13 @@ def compare(
     if draws is None:
         is_slow = inputs or flags.architecture == "transformer" or squash(method) == "weights"
         draws = 32 if is_slow or squash(flags.weights) not in ("gaussian", "orthogonal") else 2000
-    options = {"seed": seed, "gradients": gradients, "method": method, "dtype": dtype, "device": device}
+    options: dict[str, Any] = {
+        "seed": seed,
+        "gradients": gradients,
+        "method": method,
+        "dtype": dtype,
+        "device": device,
+    }
     results = {
         name: mf.compare(net, **start, **options, draws=draws, progress=True) for name, net in nets.items()
     }

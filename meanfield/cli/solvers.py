@@ -13,6 +13,7 @@ from meanfield.activations.base import jax_form
 from meanfield.cli.options import Q0, Act, Acts, BiasVar, Json, Rate, Seed, emit, parse_axis
 from meanfield.results import format_table
 from meanfield.saving import DIAGRAM_SUFFIXES, check_output, save_diagrams
+from meanfield.theory.critical import stable_alternative
 
 if TYPE_CHECKING:
     from meanfield.boundary_check import BoundaryCheck
@@ -58,14 +59,13 @@ def gain(
 def _critical_summary(act: mf.Activation, keep: float) -> tuple[dict[str, Any], str]:
     """The critical point without bias, as data and as a line of text."""
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", mf.UnstableWarning)
+        with warnings.catch_warnings(action="ignore", category=mf.UnstableWarning):
             point = mf.critical_point(act)
     except mf.NoAnswerError as error:
         return {"critical_weight_var": None, "critical_point_stable": False}, str(error)
     text = f"{act}: critical weight variance {keep * point.weight_var:.10g} at bias variance 0"
     if not point.stable:
-        text += ", unstable." + (str(caught[-1].message).partition("with depth.")[2] if keep == 1 else "")
+        text += ", unstable." + (f" {stable_alternative(act)}" if keep == 1 else "")
     return {"critical_weight_var": keep * point.weight_var, "critical_point_stable": point.stable}, text
 
 
@@ -101,7 +101,7 @@ def phase_diagram(
     output = output and check_output(output, DIAGRAM_SUFFIXES)
     checks.count("The number of activations", len(acts), limit=_MAX_ACTIVATIONS)
     activations = list({act.name: act for act in map(mf.activation, acts)}.values())
-    axes = {
+    axes: dict[str, Any] = {
         "weight_var": parse_axis("--weight-var", weight_var),
         "bias_var": parse_axis("--bias-var", bias_var),
     }

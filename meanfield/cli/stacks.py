@@ -22,7 +22,9 @@ _OWN_FLAGS = {
     "transformer": _RESIDUAL_FLAGS | {"heads", "tokens", "mlp_ratio", "causal", "qk_var", "vo_var"},
 }
 
-Count, Number, Word = int | None, float | None, str | None
+Count = int | None
+Number = float | None
+Word = str | None
 
 
 @dataclass(frozen=True)

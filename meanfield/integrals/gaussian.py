@@ -48,7 +48,8 @@ class Integrals:
         if (missed := (error > self.shape.tolerance) & (error < _HOPELESS)).any():
             warn(
                 f"The {what} of {self.shape.name} reaches only {error[missed].max():.0e}, not "
-                f"{self.shape.tolerance:g}, in {missed.sum()} case(s). It is noisy, singular or oscillating there.",
+                f"{self.shape.tolerance:g}, in {missed.sum()} case(s). It is noisy, singular or "
+                "oscillating there.",
                 AccuracyWarning,
             )
         return values
@@ -61,10 +62,11 @@ class Integrals:
         if q.size > _MAX_DIRECT_MOMENTS:
             y, profile = np.log(np.where(is_left, q, 1)), self.profile
             tabulated = is_left & (y >= profile.low) & (y <= profile.high)
-            curve = {"mean": profile.mean, "square": profile.ratio, "slope_square": profile.slope_square}[
-                field
-            ]
-            result[tabulated] = curve(y[tabulated]) * (q[tabulated] if field == "square" else 1)
+            y = y[tabulated]
+            if field == "square":
+                result[tabulated] = profile.ratio(y) * q[tabulated]
+            else:
+                result[tabulated] = profile.mean(y) if field == "mean" else profile.slope_square(y)
             is_left &= ~tabulated
         distinct, index = np.unique(q[is_left], return_inverse=True)
         moments = self.moments(distinct)
@@ -85,7 +87,7 @@ class Integrals:
         return self.profile.rise.log(y)
 
     def log_slope_product(self, y: Floats, one_minus_c: Floats, tabulated: Floats) -> Floats:
-        """log E[φ′(h1) φ′(h2)], given its value from the patches. A closed form can do better when it is tiny."""
+        """log E[φ′(h1) φ′(h2)], given its tabulated value. A closed form does better when it is tiny."""
         with np.errstate(divide="ignore"):
             return np.log(abs(tabulated))
 
@@ -117,7 +119,7 @@ class Integrals:
         at, distance = middle[use], one_minus_c[use]
         gap = self.patches(at, np.sqrt(distance)) + profile.mean_slope(at) ** 2
         result[use] = distance * gap / profile.ratio(at)
-        if (is_left := is_left & ~use).any():
+        if (is_left := is_left & (~use | np.isnan(result))).any():
             result[is_left] = self._unequal_distance(np.exp(inside[:, is_left]), one_minus_c[is_left])
         return result * shrink
 

@@ -15,6 +15,7 @@ FAR = 2.0**60
 _NODES = 21
 _START = mirrored(np.concatenate([np.arange(0, 8, 0.25), 2.0 ** np.arange(3, 61)]))
 _MAX_PENDING = 4096
+_TINY = 1e-45  # stands for 0; much smaller, and its powers would underflow
 
 
 class Tail(NamedTuple):
@@ -35,8 +36,8 @@ class Mesh(NamedTuple):
 def _points(low: Floats, high: Floats) -> Floats:
     """Chebyshev points of each panel. The ends lie just inside, so that a jump on an edge is not seen."""
     x = low[:, None] + (high - low)[:, None] * (chebyshev_fit(_NODES, with_ends=True)[0] + 1) / 2
-    x[:, 0] = low + np.maximum(np.spacing(abs(low)), 1e-30)
-    x[:, -1] = high - np.maximum(np.spacing(abs(high)), 1e-30)
+    x[:, 0] = np.where(low == 0, _TINY, np.nextafter(low, high))
+    x[:, -1] = np.where(high == 0, -_TINY, np.nextafter(high, low))
     return x
 
 

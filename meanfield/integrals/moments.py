@@ -72,6 +72,7 @@ def _moments(shape: Shape, q: Floats) -> Moments:
         line = np.where(z > 0, limit.right, limit.left) * x_root
         return integrate(value - line, value + line) / q
 
+    rise_terms: Floats
     if shape.is_steep:  # Gaussian integration by parts moves the derivatives off φ
         mean_slope, rise_terms = integrate(value, x_root) / q, value_square * (z * z - 1) / 2
     else:

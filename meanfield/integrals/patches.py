@@ -33,6 +33,7 @@ class Patch(NamedTuple):
     high: float
     coefficients: Floats  # [powers of t's local coordinate, Chebyshev degrees in y]
     is_steep: bool
+    t_error: float  # the part of the error that a shorter range of t would reduce
     error: float
 
     def basis(self, y: Floats) -> Floats:
@@ -74,7 +75,7 @@ class Patches:
         high, least = 0.5**level, self._halvings(tile)
         if level >= least:
             last = self._patch(tile, 0.0, high)
-            if last.error <= 20 * self._shape.precision or level >= least + _EXTRA_HALVINGS:
+            if last.t_error <= 20 * self._shape.precision or level >= least + _EXTRA_HALVINGS:
                 return last
         return self._patch(tile, high / 2, high)
 
@@ -94,20 +95,19 @@ class Patches:
             values, error = self._sampler(y, t)
         weight = t if self._shape.is_steep else np.ones_like(t)
         coefficients = y_fit.T @ (values * weight) @ t_fit
-        size, linear = abs(values * weight).max(), (self._profile.mean_slope(y) ** 2).max() * weight.max()
+        linear = self._profile.mean_slope(y)[:, None] ** 2 * weight
+        size, whole = abs(values * weight).max(), abs(values * weight) + linear + 1e-300
         # Rounding in N is of this size, which for nearly linear φ is far below G's.
-        noise_scale = np.sqrt(size) * np.sqrt(size + linear) + 1e-8 * linear + 1e-300
-        tail = max(
-            abs(coefficients[:, -2:]).max() / noise_scale,
-            abs(coefficients[-2:]).max() / (size + linear + 1e-300),
-        )
+        noise_scale = np.sqrt(size) * np.sqrt(whole.max()) + 1e-8 * whole.max()
+        t_error = abs(coefficients[:, -2:]).max() / noise_scale
+        tail = max(abs(coefficients[-2:]).max(), abs(coefficients[:, -2:]).max(), 1e-16 * size) / whole.min()
         needed = np.flatnonzero(abs(coefficients).max(axis=0) > 2e-16 * size).max(initial=1) + 1
         powers = (coefficients[:, :needed] @ powers_from_chebyshev(needed)).T
-        return Patch(tile, low, high, powers, self._shape.is_steep, max(tail, error))
+        return Patch(tile, low, high, powers, self._shape.is_steep, t_error, max(tail, error))
 
     def __call__(self, y: Floats, t: Floats) -> Floats:
-        """N, for flat arrays with y inside the profile's range and 0 < t ≤ 1."""
-        result = np.empty(len(y))
+        """N, for y inside the profile's range and 0 < t ≤ 1; NaN where the table is not good enough."""
+        result = np.full(len(y), np.nan)
         for tile, members in self.tiles(y):
             level = 0
             while len(members):
@@ -115,7 +115,7 @@ class Patches:
                 patch = self.patch(tile, level)
                 is_inside = t[members] >= patch.low
                 inside, members, level = members[is_inside], members[~is_inside], level + 1
-                if len(inside):
-                    polynomial = self.check(patch).coefficients @ patch.basis(y[inside])
+                if len(inside) and patch.error <= self._shape.tolerance:
+                    polynomial = patch.coefficients @ patch.basis(y[inside])
                     result[inside] = patch.evaluate(polynomial, t[inside])[0]
         return result

@@ -4,6 +4,8 @@ The sum and the difference of the two standardised inputs are independent. The i
 wider of them, cut wherever either input meets an edge of the mesh; the outer one is refined adaptively.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.polynomial import chebyshev
 
@@ -36,7 +38,7 @@ def _scales(shape: Shape, edges: Floats) -> Floats:
     return np.unique(distances if np.isfinite(shape.resolved_to) else 4 ** np.ceil(np.log2(distances) / 2))
 
 
-def _in_chunks(function, nodes: Floats, panels_each: int) -> Floats:  # type: ignore[no-untyped-def]
+def _in_chunks(function: Callable[[slice], Floats], nodes: Floats, panels_each: int) -> Floats:
     """`function(which)` over slices of the flattened nodes, joined along the last axis."""
     size = max(1, _PANELS_AT_ONCE // panels_each)
     parts = [function(slice(start, start + size)) for start in range(0, nodes.size, size)]
@@ -126,7 +128,7 @@ def sample_patch(shape: Shape, moments: Moments, y: Floats, t: Floats) -> tuple[
         2 * w_spread.min(), 2 * w_spread.max(), int(np.log(w_spread.max() / w_spread.min())) + 2
     )
     cuts = [
-        [0],
+        np.zeros(1),
         ladder,
         outer_steps * w_spread.max(),
         abs(kinks[:, None] - kinks).ravel() / 2,

@@ -53,13 +53,20 @@ class Shape:
     def secant(self, middle: Floats, half: Floats) -> Floats:
         """The mean slope between `middle - half` and `middle + half`, however small `half` is."""
         middle, half = np.broadcast_arrays(middle, half)
-        low, high = _panel_around(self.edges, middle)
-        is_short = (middle - half > low) & (middle + half < high) & (half < (high - low) / 64)
-        is_short &= self.precision < _DIFFERENCE_NOISE or half < 1e-5 * (high - low)
-        result = np.empty(middle.shape)
-        result[is_short] = _mean_slope(self.slope, middle[is_short], half[is_short])
-        middle, half = middle[~is_short], half[~is_short]
-        result[~is_short] = (self.value(middle + half) - self.value(middle - half)) / (2 * half)
+        low, high = middle - half, middle + half
+        (first, cut), (joint, last) = _panel_around(self.edges, low), _panel_around(self.edges, high)
+        shortness = 64 if self.precision < _DIFFERENCE_NOISE else 1e5
+        is_short = half * shortness < np.minimum(cut - first, last - joint)
+        is_whole, is_cut = is_short & (cut == last), is_short & (cut == joint) & (not self.is_steep)
+        result, is_long = np.empty(middle.shape), ~(is_whole | is_cut)
+        result[is_long] = (self.value(high[is_long]) - self.value(low[is_long])) / (2 * half[is_long])
+        result[is_whole] = _mean_slope(self.slope, middle[is_whole], half[is_whole])
+        # An interval that spans an edge is averaged on each side of it.
+        middle, half, cut = middle[is_cut], half[is_cut], cut[is_cut]
+        left = (half + (cut - middle)) / 2
+        sides = left * _mean_slope(self.slope, cut - left, left)
+        sides += (half - left) * _mean_slope(self.slope, cut + (half - left), half - left)
+        result[is_cut] = sides / half
         return result
 
 
@@ -130,9 +137,10 @@ def _check_singularities(name: str, mesher: Mesher, edges: Floats) -> bool:
     y = mesher.function(edges[:, None] + step[..., None] * np.array([-2, -1, 1, 2]))
     mass = (y**2).sum(axis=-1) * step
     if (is_pole := mass[0] > 0.9 * mass[1]).any():
+        where = edges[is_pole][abs(edges[is_pole]).argmin()] + 0.0
         raise InputError(
-            f"The activation {name} has a pole at x = {edges[is_pole][abs(edges[is_pole]).argmin()]:.6g}, "
-            "so its moments are infinite. Use one that is bounded near every point."
+            f"The activation {name} has a pole at x = {where:.6g}, so its moments are infinite. "
+            "Use one that is bounded near every point."
         )
     change = abs(np.diff(y)).sum(axis=-1)
     energy = change**2 / step
@@ -160,7 +168,7 @@ def _find_mesh(name: str, value: Function, kinks: tuple[float, ...]) -> tuple[Me
 def survey(
     name: str, value: Function, slope: Function | None, kinks: tuple[float, ...], tolerance: float
 ) -> Shape:
-    """Examine a function. Call this, and the functions that it returns, with floating-point errors ignored."""
+    """Examine a function. Call this, and the functions it returns, with floating-point errors ignored."""
     mesher, mesh = _find_mesh(name, value, kinks)
     is_steep = _check_singularities(name, mesher, mesh.edges)
     precision = mesher.noise if slope else _DIFFERENCE_NOISE
@@ -175,7 +183,7 @@ def survey(
         elif 0 not in mesh.kinks or not is_steep:
             radius = np.min(abs(mesh.edges), where=mesh.edges != 0, initial=1) / 32
             if np.allclose(slope(tiny * 2**40), slopes, rtol=1e-8):
-                value, near = _without_cancellation(value, slope, radius), Slopes(*slopes.tolist())
+                value, near = _without_cancellation(value, slope, float(radius)), Slopes(*slopes.tolist())
     far = _far_slopes(value)
     return Shape(
         name,

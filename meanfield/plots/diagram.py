@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from meanfield.boundary_check import BoundaryCheck
     from meanfield.simulation import SimulatedPhaseDiagram
 
+Regions = tuple[Floats, Floats, Any]  # the sorted axes, and the phase names on them
+
 _FILLS = {
     "ordered": "#cfe3f3",
     "chaotic": "#fbc98e",
@@ -30,17 +32,26 @@ _FILLS = {
     "undefined": "#ffffff",
 }
 _CRITICAL = "#c8102e"
+_AT_DEPTH = "#00795c"
+_MEASURED: dict[str, Any] = {
+    "fmt": "o",
+    "ms": 4,
+    "color": "black",
+    "mfc": "white",
+    "elinewidth": 1,
+    "capsize": 2.5,
+}
+_BIAS = r"bias variance $\sigma_b^2$"
 _THIN = 0.12  # of the axis
 _PANELS_IN_A_ROW = 3
 
 
 def _label_axes(ax: Axes, title: str) -> None:
-    ax.set(xlabel=r"weight variance $\sigma_w^2$", ylabel=r"bias variance $\sigma_b^2$")
+    ax.set(xlabel=r"weight variance $\sigma_w^2$", ylabel=_BIAS)
     ax.set_title(title if len(title) <= 48 else title[:45] + "...")
 
 
-def _draw_regions(ax: Axes, diagram: PhaseDiagram) -> tuple[Floats, Floats, Any]:
-    """Fill the phases, and return the sorted axes and phase names."""
+def _draw_regions(ax: Axes, diagram: PhaseDiagram) -> Regions:
     weights, columns = np.unique(diagram.weight_var, return_index=True)
     biases, rows = np.unique(diagram.bias_var, return_index=True)
     phase = diagram.phase[np.ix_(rows, columns)]
@@ -48,7 +59,7 @@ def _draw_regions(ax: Axes, diagram: PhaseDiagram) -> tuple[Floats, Floats, Any]
     edges = [
         np.concatenate([axis[:1], (axis[1:] + axis[:-1]) / 2, axis[-1:]])
         if len(axis) > 1
-        else axis + [-0.01, 0.01]
+        else axis + np.array([-0.01, 0.01])
         for axis in (weights, biases)
     ]
     colours = ListedColormap(list(_FILLS.values()))
@@ -68,40 +79,39 @@ def _draw_regions(ax: Axes, diagram: PhaseDiagram) -> tuple[Floats, Floats, Any]
     return weights, biases, phase
 
 
-def _name_regions(
-    ax: Axes, weights: Floats, biases: Floats, phase: Any, *, size: float, covered: Any = None
-) -> None:
-    """Write each phase's name at the point deepest inside it, if there is room."""
-    grid = np.linspace(0, 1, 61)
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
-    x, y = np.meshgrid(grid, grid)
-    columns = abs(weights - (left + grid[:, None] * (right - left))).argmin(axis=1)
-    rows = abs(biases - (bottom + grid[:, None] * (top - bottom))).argmin(axis=1)
-    is_free = (
-        True
-        if covered is None
-        else ~((x > covered[0] - 0.08) & (x < covered[0] + covered[2]) & (y > covered[1] - 0.08))
-    )
+def _name_regions(ax: Axes, regions: Regions, check: "BoundaryCheck | None", *, is_inset: bool) -> None:
+    """Write each phase's name at the point deepest inside it, clear of markers and of any inset."""
+    weights, biases, phase = regions
+    x, y = np.meshgrid(np.linspace(*ax.get_xlim(), 61), np.linspace(*ax.get_ylim(), 61))
+    shown = phase[np.ix_(abs(biases - y[:, :1]).argmin(axis=1), abs(weights - x[0, :, None]).argmin(axis=1))]
+    is_free = np.ones(shown.shape, dtype=bool)
+    if ax.child_axes:
+        left = round(60 * _inset_box(ax.child_axes[0].get_xlim(), ax)[0])
+        is_free[20:, max(left - 5, 0) : left + 28] = False
+    for weight, bias in zip(check.measured, check.bias_var, strict=True) if check else ():
+        is_free &= (abs(x - weight) > np.ptp(x) / 15) | (abs(y - bias) > np.ptp(y) / 30)
     for name in _FILLS:
-        depth = distance_transform_edt(
-            np.pad((phase[np.ix_(rows, columns)] == name) & is_free, 1), sampling=(1.6, 1)
-        )[1:-1, 1:-1]
-        if depth.max() >= 3:
-            deepest = np.flatnonzero(depth >= 0.97 * depth.max())
-            spot = deepest[len(deepest) // 2]
-            rotation = 90 * (depth.max() < 8)
-            ax.text(
-                x.flat[spot],
-                y.flat[spot],
-                name,
-                transform=ax.transAxes,
-                ha="center",
-                va="center",
-                fontsize=size,
-                rotation=rotation,
-                color="#333333",
-                style="italic",
-            )
+        region = np.pad((shown == name) & is_free, 1)
+        # Try the word lying down, then standing up.
+        for rotation, stretch in ((0, (3, 1)), (90, (1, 3))):
+            depth = distance_transform_edt(region, sampling=stretch)[1:-1, 1:-1]
+            if depth.max() >= (1.35 if is_inset else 0.95) * len(name):
+                deepest = np.flatnonzero(depth >= 0.97 * depth.max())
+                spot = deepest[len(deepest) // 2]
+                style: dict[str, Any] = {
+                    "ha": "center",
+                    "va": "center",
+                    "style": "italic",
+                    "color": "#333333",
+                }
+                ax.text(
+                    x.flat[spot], y.flat[spot], name, size=8 if is_inset else 11, rotation=rotation, **style
+                )
+                break
+
+
+def _inset_box(window: Any, ax: Axes) -> tuple[float, float, float, float]:
+    return (0.55 if np.mean(window) < np.mean(ax.get_xlim()) else 0.12, 0.42, 0.42, 0.55)
 
 
 def _draw_curves(ax: Axes, diagram: PhaseDiagram) -> None:
@@ -152,20 +162,23 @@ def _draw_curves(ax: Axes, diagram: PhaseDiagram) -> None:
 
 
 def _draw_check(ax: Axes, check: "BoundaryCheck") -> None:
+    theory, measured = f"theory at depth {check.depth}", f"measured at width {check.width}, ±2 s.e."
     ax.plot(
-        check.theory_at_depth,
-        check.bias_var,
-        "|",
-        color="#00795c",
-        markersize=13,
-        markeredgewidth=1.4,
-        zorder=3,
-        label=f"theory at depth {check.depth}",
+        check.theory_at_depth, check.bias_var, "|", color=_AT_DEPTH, markersize=13, zorder=3, label=theory
     )
-    ax.errorbar(
-        check.measured, check.bias_var, xerr=2 * check.stderr, fmt="o", markersize=4, color="black", markerfacecolor="white", elinewidth=1, capsize=2.5, zorder=4,
-        label=f"measured at width {check.width}, ±2 s.e.",
-    )  # fmt: skip
+    ax.errorbar(check.measured, check.bias_var, xerr=2 * check.stderr, zorder=4, label=measured, **_MEASURED)
+
+
+def _draw_residuals(ax: Axes, check: "BoundaryCheck") -> None:
+    """On the diagram's own scale the error bars are smaller than the markers."""
+    percent = 100 / check.theory_at_depth
+    ax.axhline(0, color=_AT_DEPTH, linewidth=1)
+    ax.errorbar(check.bias_var, check.measured * percent - 100, 2 * check.stderr * percent, **_MEASURED)
+    ax.set_xlabel(_BIAS, fontsize=9)
+    ax.set_ylabel("measured −\ntheory (%)", fontsize=9)
+    ax.tick_params(labelsize=8)
+    reach = max(abs(np.array(ax.get_ylim())))
+    ax.set_ylim(-reach, reach)
 
 
 def _zoom_on_strip(diagram: PhaseDiagram) -> PhaseDiagram | None:
@@ -196,24 +209,22 @@ def _zoom_on_strip(diagram: PhaseDiagram) -> PhaseDiagram | None:
 
 def _draw(ax: Axes, diagram: PhaseDiagram, check: "BoundaryCheck | None") -> dict[str, Any]:
     """Draw one diagram, and return its legend's entries."""
-    regions, box = _draw_regions(ax, diagram), None
+    regions = _draw_regions(ax, diagram)
     _draw_curves(ax, diagram)
     if check:
         _draw_check(ax, check)
     phases = set(np.unique(regions[2]))
     if zoom := _zoom_on_strip(diagram):
-        is_on_left = zoom.weight_var.mean() < np.mean(ax.get_xlim())
-        box = (0.55 if is_on_left else 0.12, 0.42, 0.42, 0.55)
-        inset = ax.inset_axes(box)
-        _name_regions(inset, *_draw_regions(inset, zoom), size=8)
+        inset = ax.inset_axes(_inset_box(zoom.weight_var, ax))
+        _name_regions(inset, _draw_regions(inset, zoom), check, is_inset=True)
         _draw_curves(inset, zoom)
         if check:
             _draw_check(inset, check)
         inset.tick_params(labelsize=7, length=2, pad=1)
-        inset.locator_params(nbins=4)
+        inset.locator_params(nbins=3)
         ax.indicate_inset_zoom(inset, edgecolor="#444444", linewidth=0.6)
         phases.add("chaotic")
-    _name_regions(ax, *regions, size=11, covered=box)
+    _name_regions(ax, regions, check, is_inset=False)
     title = label(diagram.activation) if diagram.activation else ""
     _label_axes(ax, title + (f", dropout {diagram.dropout:g}" if diagram.dropout else ""))
     handles, names = ax.get_legend_handles_labels()
@@ -241,10 +252,16 @@ def plot_diagram(diagram: PhaseDiagram, ax: Axes | None = None) -> Axes:
 def diagram_figure(diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"]) -> Figure:
     columns = min(len(diagrams), _PANELS_IN_A_ROW)
     rows = -(-len(diagrams) // columns)
-    figure = Figure(figsize=(max(4.1 * columns, 5.2), 3.7 * rows + 0.8), layout="constrained")
+    figure = Figure(
+        figsize=(max(4.1 * columns, 5.2), (4.7 if any(checks) else 3.7) * rows + 0.8), layout="constrained"
+    )
     entries: dict[str, Any] = {}
-    for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True), 1):
-        entries |= _draw(figure.add_subplot(rows, columns, number), diagram, check)
+    grid = figure.add_gridspec(2 * rows, columns, height_ratios=[3.6, 0.7 if any(checks) else 0.01] * rows)
+    for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True)):
+        row, column = divmod(number, columns)
+        entries |= _draw(figure.add_subplot(grid[2 * row, column]), diagram, check)
+        if check:
+            _draw_residuals(figure.add_subplot(grid[2 * row + 1, column]), check)
     names = sorted(
         entries, key=lambda name: (name.split(",")[0] not in _FILLS, name.startswith(("theory", "measured")))
     )
@@ -273,16 +290,8 @@ def plot_simulated_diagram(diagram: "SimulatedPhaseDiagram", ax: Axes | None = N
         shading="nearest",
     )
     ax.figure.colorbar(mesh, ax=ax, label=r"measured $\log\chi$")
-    ax.errorbar(
-        diagram.boundary,
-        diagram.bias_var,
-        xerr=2 * diagram.boundary_stderr,
-        fmt="o",
-        color="black",
-        markerfacecolor="white",
-        capsize=2.5,
-        label="boundary, ±2 s.e.",
-    )
+    spread = 2 * diagram.boundary_stderr
+    ax.errorbar(diagram.boundary, diagram.bias_var, xerr=spread, label="boundary, ±2 s.e.", **_MEASURED)
     ax.legend(fontsize=9)
     _label_axes(ax, f"{diagram.activation}, width {diagram.width}, depth {diagram.depth}")
     return ax

@@ -146,7 +146,8 @@ def comparison_figure(comparisons: Mapping[str, "Comparison"]) -> Figure:
     shape = (len(quantities), len(comparisons)) if len(comparisons) > 1 else (1, len(quantities))
     size = (2.9, 2.4) if len(comparisons) > 1 else (3.9, 3.2)
     figure = Figure(figsize=(size[0] * shape[1], size[1] * shape[0] + 0.6), layout="constrained")
-    panels, entries = figure.subplots(*shape, squeeze=False).reshape(len(quantities), -1), {}
+    panels = figure.subplots(*shape, squeeze=False).reshape(len(quantities), -1)
+    entries: dict[str, Any] = {}
     for column, (title, comparison) in zip(panels.T, comparisons.items(), strict=True):
         for ax, quantity in zip(column, quantities, strict=True):
             entries |= _draw_comparison(ax, comparison, quantity)

@@ -38,7 +38,7 @@ def _place(entry: Any) -> Block:
     return Network([block], width=widths[-1] if widths else _ANY_WIDTH).blocks[0]
 
 
-def _structure(block: Block) -> Hashable:
+def _structure(block: Block) -> tuple[Any, ...]:
     return tuple(
         _structure(layer.branch)
         if isinstance(layer, Residual)
@@ -82,8 +82,8 @@ class BlockMaps:
             level, tilted = self.apply(cells, zero, zero), self.apply(cells, zero, zero + 0.5)
         except NotGaussianError:
             raise NoAnswerError(
-                "This block applies an activation to a stream that is not Gaussian, so its limit is not fixed by "
-                "q and c. Follow a finite stack with propagate or simulate."
+                "This block applies an activation to a stream that is not Gaussian, so q and c do not fix "
+                "its limit. Follow a finite stack with propagate or simulate."
             ) from None
         self._has_mean = bool(np.nan_to_num(level.angle).any())
         self._remembers_mean = not np.array_equal(level.angle, tilted.angle, equal_nan=True)

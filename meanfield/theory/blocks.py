@@ -65,7 +65,7 @@ def _correlation(maps: BlockMaps, cells: Indices, y: Floats) -> tuple[Floats, Fl
     """1 - c* with the variance held at y, or NaN if the map is the identity; and the map's slope there."""
     angle = maps.steady_angle(cells, y)
 
-    def stretch(log_distance: Floats, which: Floats) -> Floats:
+    def stretch(log_distance: Floats, which: Indices) -> Floats:
         n, distance = which.astype(int), np.exp(log_distance)
         return np.log(maps.apply(cells[n], y[n], angle[n], distance).distance / distance)
 
@@ -132,9 +132,7 @@ def _solve(maps: BlockMaps, q0: Floats) -> Limit:
 
 def check_size(cells: int) -> None:
     if cells > MAX_BLOCK_CELLS:
-        raise InputError(
-            f"block= builds a block for each of {cells:,} cells; the limit is {MAX_BLOCK_CELLS:,}. Use fewer."
-        )
+        raise InputError(f"block= was given {cells:,} cells; its limit is {MAX_BLOCK_CELLS:,}. Use fewer.")
 
 
 def solve_block_cells(make: BlockMaker, weight_var: Floats, bias_var: Floats, q0: Floats) -> Limit:

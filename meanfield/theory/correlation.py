@@ -25,14 +25,12 @@ def _solve_on_patch(patch: Patch, polynomial: Floats, target: Floats, noise: Flo
         pole = noise[which] / (t * t)
         return value + pole - target[which], slope - 2 * pole
 
-    low, high = patch.low or 1e-30 * patch.high, patch.high
-    at_low, at_high = (miss(np.full(len(target), np.log(t)), slice(None))[0] for t in (low, high))
+    low, high = (np.full(len(target), t) for t in (patch.low or 1e-30 * patch.high, patch.high))
+    at_low, at_high = (miss(np.log(t), slice(None))[0] for t in (low, high))
     # N is close to linear in t².
-    start = (
-        np.log(low**2 + (high**2 - low**2) * np.clip(np.nan_to_num(at_low / (at_low - at_high)), 0, 1)) / 2
-    )
-    bounds = (np.full(len(target), np.log(t)) for t in (low, high))
-    return np.exp(falling_root(miss, *bounds, start))
+    share = np.clip(np.nan_to_num(at_low / (at_low - at_high)), 0, 1)
+    start = np.log(low**2 + (high**2 - low**2) * share) / 2
+    return np.exp(falling_root(miss, np.log(low), np.log(high), start))
 
 
 def _solve(integrals: Integrals, y: Floats, target: Floats, noise: Floats) -> tuple[Floats, Floats, Floats]:

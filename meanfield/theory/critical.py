@@ -56,7 +56,7 @@ def critical_point(act: Any, *, bias_var: Any = None, q: Any = None) -> Critical
             line = critical_line.points_at(integrals(act), y)._replace(q=given)
         missing = ~((line.bias_var >= 0) & (line.weight_var > 0) & np.isfinite(line.weight_var))
         if missing.any():
-            report_unanswered(missing, _why_none(act, given[missing].flat[0], by_q=q is not None))
+            report_unanswered(missing, _why_none(act, float(given[missing].flat[0]), by_q=q is not None))
         if integrals(act).profile.is_guessed(y).any():
             warn(
                 f"The moments of {act} cannot be integrated at this q: the point is extrapolated.",
@@ -66,7 +66,7 @@ def critical_point(act: Any, *, bias_var: Any = None, q: Any = None) -> Critical
         fields["stable"] = line.stable & ~missing
         point = CriticalPoint(**{name: unwrap(value) for name, value in fields.items()})
         if given.ndim == 0 and not point.stable:
-            warn(instability_advice(act, point), UnstableWarning)
+            warn(_instability(act, point), UnstableWarning)
     return point
 
 
@@ -96,14 +96,19 @@ def _stable_example(act: Activation) -> str | None:
     return f"bias_var={biases[n]:g} with weight_var={line.weight_var[n]:.8g} (q = {line.q[n]:.4g})"
 
 
-def instability_advice(act: Activation, point: CriticalPoint) -> str:
-    example = _stable_example(act)
-    better = (
+def stable_alternative(act: Activation) -> str:
+    with np.errstate(all="ignore"):
+        example = _stable_example(act)
+    return (
         f"A stable one is {example}." if example else "It has no stable one: use tanh or ReLU, or normalise."
     )
+
+
+def _instability(act: Activation, point: CriticalPoint) -> str:
     return (
         f"The critical point of {act} at weight_var={point.weight_var:.8g}, bias_var={point.bias_var:.6g} is "
-        f"unstable (variance slope {point.variance_slope:.5g}): q drifts away from {point.q:.6g} with depth. {better}"
+        f"unstable (variance slope {point.variance_slope:.5g}): q drifts away from {point.q:.6g} with depth. "
+        + stable_alternative(act)
     )
 
 

@@ -51,7 +51,7 @@ class PhaseDiagram(FixedPoint):
         return plot_diagram(self, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a figure (.png, .svg, .pdf) or the data (.csv, .npz). A failure leaves an old file as it was."""
+        """Write a figure (.png, .svg, .pdf) or the data (.csv, .npz). A failure keeps an old file whole."""
         from meanfield.saving import save_diagrams
 
         save_diagrams([self], path)
@@ -88,7 +88,7 @@ def phase_diagram(
     dropout: float = 0,
     block: BlockMaker | None = None,
 ) -> PhaseDiagram:
-    """`fixed_point` on every combination of `weight_var` and `bias_var`. The default grid frames the boundary.
+    """`fixed_point` on every pair of `weight_var` and `bias_var`. The default grid frames the boundary.
 
     >>> phase_diagram("tanh", weight_var=[1, 3], bias_var=[0.05]).phase.tolist()
     [['ordered', 'chaotic']]
@@ -112,7 +112,7 @@ def phase_diagram(
         line, is_stable = np.where(np.isnan(found.q), np.nan, keep * found.weight_var), found.stable
     else:
         blocks.check_size(cells)
-        (boundary, line), is_stable = blocks.block_boundary(block, biases, q0), np.True_
+        (boundary, line), is_stable = blocks.block_boundary(block, biases, q0), np.ones(len(biases), bool)
     weights = _frame(boundary, line, points) if weight_var is None else weights
     grid = np.broadcast_arrays(weights, biases[:, None], q0, keep)
     limit = solve_cells(tables, *grid) if block is None else blocks.solve_block_cells(block, *grid[:3])

@@ -51,7 +51,8 @@ def gradient_factor(integrals: Integrals, y: Floats, weight_var: Floats) -> Floa
     is_rectifier = (
         np.isinf(y) & (profile.base(y) > 0) & (abs(chi - weight_var * profile.base(y)) < 1e-9 * chi)
     )
-    return np.where(is_rectifier & (abs(chi - 1) < 0.5), 1 + variance.lead(weight_var, profile.base(y)), chi)
+    exact = weight_var * profile.base(y)
+    return np.where(is_rectifier, np.where(variance.lead(weight_var, profile.base(y)) == 0, 1, exact), chi)
 
 
 def _solve(
@@ -74,7 +75,10 @@ def _solve(
         slope = np.exp(log_slope)
     q_growth = np.where(is_finite, 1, np.where(is_near_one, slope, effective * profile.ratio(y)))
     doubt = np.where(profile.is_guessed(y), np.inf, 0)
-    doubt += np.where(less_one == 0, 0, 2e-17 / abs(less_one) * is_finite)
+    if (is_flat := is_finite & (abs(less_one) < 1e-7) & (less_one != 0)).any():
+        # Multiplying by a base that is a power of two is exact, and then only the excess is noisy.
+        is_exact = (np.frexp(profile.base(y))[0] == 0.5) & (abs(profile.excess(y)) < 1e-4 * abs(less_one))
+        doubt += np.where(is_flat & ~is_exact, 2e-17 / abs(less_one), 0)
 
     distance, log_c_slope = np.zeros(len(y)), np.full(len(y), -np.inf)
     which = np.flatnonzero(is_finite & (weight_var > 0))

@@ -17,7 +17,7 @@ _TRUE_STEPS = 100
 
 
 def lead(weight_var: Floats, base: Floats | float) -> Floats:
-    """`weight_var * base - 1`. Within rounding it is 0, so that 2 / (1 + slope²) is critical for leaky ReLU."""
+    """`weight_var * base - 1`, or 0 within rounding, so that 2 / (1 + slope²) is critical for leaky ReLU."""
     value = weight_var * base - 1
     return np.where(abs(value) <= _ROUNDING, 0.0, value)
 

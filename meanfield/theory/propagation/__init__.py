@@ -95,8 +95,8 @@ def propagate(
         )
     if np.isnan(result.log_q).any():
         warn(
-            f"From layer {np.isnan(result.log_q).argmax()} on, the activation's moments are infinite or overflow, "
-            "so the prediction is NaN. Use smaller variances.",
+            f"From layer {np.isnan(result.log_q).argmax()} on, the activation's moments are infinite or "
+            "overflow, so the prediction is NaN. Use smaller variances.",
             NoAnswerWarning,
         )
     if (error := result.sampling_error.max()) > _LOUD_ERROR:

@@ -71,8 +71,8 @@ def _backward(
     offsets = tokens.offsets[0]
     if tokens.sharpness * np.linalg.norm(offsets, axis=1).max() > _MAX_LOGIT_SPREAD:
         warn(
-            "Attention's softmax is saturated, so its mean gradient comes from rare ties and the theory has no "
-            "reliable value for it: grad_gain is NaN below that layer. Measure it with simulate.",
+            "Attention's softmax is saturated, so its mean gradient comes from rare ties and the theory "
+            "has no reliable value: grad_gain is NaN below that layer. Measure it with simulate.",
             NoAnswerWarning,
         )
         return np.full(covariance.shape, np.nan)

@@ -38,7 +38,7 @@ def log_gain(record: Record) -> Floats:
         if isinstance(step, Step):
             total = total + step.log_gain
             continue
-        apart = np.logaddexp(0, 2 * np.log(abs(step.scale)) + log_gain(step.steps))
+        apart = np.logaddexp(0, 2 * np.log(np.abs(step.scale)) + log_gain(step.steps))
         total = total + apart + np.log1p(np.maximum(2 * step.direct * np.exp(-apart), -1))
     return total
 
@@ -71,7 +71,7 @@ def _pull_covariance(record: Record, layout: Layout, covariance: Floats) -> Floa
 
 
 def by_token_pair(records: Sequence[Record], layout: Layout) -> Iterator[Floats]:
-    covariance = np.tile(np.eye(layout.tokens), (layout.distinct_examples, 1, 1))
+    covariance: Floats = np.tile(np.eye(layout.tokens), (layout.distinct_examples, 1, 1))
     total = np.zeros(len(covariance))
     for record in reversed(records):
         covariance = _pull_covariance(record, layout, covariance)
@@ -81,7 +81,7 @@ def by_token_pair(records: Sequence[Record], layout: Layout) -> Iterator[Floats]
 
 
 def _pull_variance(record: Record, layout: Layout, variance: Floats) -> tuple[Floats, Floats]:
-    """The cotangent comes back as a multiple of itself plus independent noise: that multiple, and the noise."""
+    """The cotangent comes back as a multiple of itself plus independent noise. Returns the two."""
     factor, noise = np.ones((1, 1)), np.zeros((1, 1))
     for step in reversed(record):
         if isinstance(step, Skip):

@@ -9,6 +9,7 @@ from meanfield.checks import Floats
 from meanfield.errors import AccuracyWarning, NoAnswerError, NoAnswerWarning, warn
 from meanfield.layers import Attention, Layer
 from meanfield.network import Network, distinct_layers
+from meanfield.quadrature import Indices
 from meanfield.start import DataStart, Start
 from meanfield.theory.maps import mix_distance
 from meanfield.theory.propagation import gradients
@@ -49,8 +50,8 @@ def _data_signal(start: DataStart, layout: Layout) -> Signal:
     )
     if kurtosis < -0.1:
         warn(
-            f"With {start.read_in.weights} read-in weights and inputs this sparse, layer 0 is not Gaussian (excess "
-            f"kurtosis {kurtosis:.2f}), though the theory takes it to be. Use simulate, or Gaussian weights.",
+            f"With {start.read_in.weights} read-in weights and inputs this sparse, layer 0 is not Gaussian "
+            f"(excess kurtosis {kurtosis:.2f}), though the theory takes it to be. Use simulate.",
             AccuracyWarning,
         )
     signal = gaussian_signal(
@@ -76,7 +77,7 @@ def first_signal(layers: set[Layer], start: Start) -> tuple[Layout, Signal]:
     return layout, gaussian_signal(np.full(layout.vector_class.max() + 1, np.log(start.q)), distances)
 
 
-def _mean_of_known(values: Floats, counts: Floats | int = 1) -> float:
+def _mean_of_known(values: Floats, counts: Indices | int = 1) -> float:
     counts = counts * ~np.isnan(values)
     return float(np.nansum(values * counts) / np.sum(counts, dtype=float))
 
@@ -96,8 +97,8 @@ def _particle_count(net: Network, layout: Layout) -> int:
     count = int(np.clip(_PARTICLE_VALUES // per_particle, 2**11, 2**16))
     if count * per_particle > _MAX_PARTICLE_VALUES:
         raise NoAnswerError(
-            "An activation acts on a stream that is not Gaussian, and there are too many inputs and blocks to "
-            "follow its distribution. Use fewer inputs, or simulate."
+            "An activation acts on a stream that is not Gaussian, and there are too many inputs and blocks "
+            "to follow its distribution. Use fewer inputs, or simulate."
         )
     return count
 
@@ -107,8 +108,8 @@ def run_pass(net: Network, layout: Layout, signal: Signal, seed: int, *, with_pa
     has_attention = any(isinstance(layer, Attention) for layer in distinct_layers(net))
     if has_attention and layout.vector_class.size > _MAX_ATTENDING_VECTORS:
         raise NoAnswerError(
-            f"The theory of attention follows {_MAX_ATTENDING_VECTORS} vectors (examples times tokens) at most. "
-            "Use fewer examples, or simulate."
+            f"The theory of attention follows {_MAX_ATTENDING_VECTORS} vectors (examples times tokens) "
+            "at most. Use fewer examples, or simulate."
         )
     particles = Particles(layout, _particle_count(net, layout), random) if with_particles else None
     # Sampling errors average out over layers, so deep stacks take fewer samples in each.
@@ -123,8 +124,8 @@ def run_pass(net: Network, layout: Layout, signal: Signal, seed: int, *, with_pa
 
     if has_attention and particles:
         warn(
-            "The theory has no rule for gradients where attention meets an activation on a non-Gaussian stream, "
-            "so grad_gain is NaN. Measure it with simulate.",
+            "The theory has no rule for gradients where attention meets an activation on a non-Gaussian "
+            "stream, so grad_gain is NaN. Measure it with simulate.",
             NoAnswerWarning,
         )
         gains = [np.nan] * net.depth

@@ -140,7 +140,7 @@ class Rules:
             sampled, sampled_step = self._particles.activate(tables.shape, signal)
             result, step = result._replace(units=sampled.units), step._replace(units=sampled_step.units)
         elif self._sampling and self._sampling.attention_effort:
-            # E[φ′ φ′] is the slope of E[φ φ] in the covariance. A difference is as exact as attention's samples.
+            # E[φ′ φ′] is the slope of E[φ φ] in the covariance. Beside sampling, a difference will do.
             within = self._sampling.layout.token_pair_counts > 0
             sides = np.clip(
                 before[within] + np.array([[1], [-1]]) * np.maximum(1e-4 * before[within], 1e-9), 0, 2

@@ -6,9 +6,10 @@ and the theory works on classes.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from meanfield.checks import Floats
 from meanfield.quadrature import Indices
@@ -20,7 +21,7 @@ class Pairs(NamedTuple):
     first: Indices
     second: Indices
 
-    def ends(self, values: Floats) -> Floats:
+    def ends(self, values: NDArray[Any]) -> NDArray[Any]:
         return np.array([values[self.first], values[self.second]])
 
 

@@ -1,0 +1,154 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from pytest import approx
+
+from meanfield.cli import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        with pytest.raises(SystemExit) as stop:
+            main([*line.split(), *more])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def strict(result):
+    code, out, _ = result
+    assert code == 0
+    return json.loads(out, parse_constant=pytest.fail)
+
+
+def test_the_main_job(run, tmp_path):
+    report = strict(
+        run("phase-diagram relu tanh gelu --check --width 256 --depth 16 --draws 64 -o phases.png --json")
+    )
+    assert [each["critical_weight_var"] for each in report["diagrams"]] == [2, 1, 4]
+    for check in (each["check"] for each in report["diagrams"]):
+        measured, stderr, theory = (
+            np.array(check[name]) for name in ("measured", "stderr", "theory_at_depth")
+        )
+        # The median gain of a layer is short of the mean by about 2.5/width.
+        assert (abs(measured - theory) < 4 * stderr + 4 / 256 * theory).all()
+    assert (tmp_path / "phases.png").stat().st_size > 50_000
+
+
+def test_diagrams_as_text_and_data(run, tmp_path):
+    code, out, _ = run("phase-diagram TANH softplus --weight-var 1:3:5 --bias-var 0,0.1 -o both.npz")
+    assert code == 0
+    assert "tanh: critical weight variance 1 " in out
+    assert "softplus has no critical point" in out
+    with np.load(tmp_path / "both.npz") as arrays:
+        assert arrays["softplus/phase"][0].tolist() == ["ordered"] * 2 + ["diverging"] * 3
+
+
+def test_json_is_strict(run):
+    point = strict(run("fixed-point relu --weight-var 3 --json"))
+    assert (point["q"], point["xi_q"], point["phase"], point["format_version"]) == (
+        "inf",
+        None,
+        "diverging",
+        1,
+    )
+    assert strict(run("gain --json", "max(x, 0)^2"))["gain"] == approx(1.5**-0.5)
+
+
+@pytest.mark.filterwarnings("default::meanfield.UnstableWarning")
+def test_warnings_go_to_stderr(run):
+    result = run("critical-point gelu --bias-var 0.05 --json")
+    assert strict(result)["stable"] is False
+    assert result[2].startswith("Warning: The critical point of gelu")
+
+
+def test_the_five_classic_stacks(run, tmp_path):
+    stacks = strict(run("compare --classic --json -o classic.png"))["stacks"].values()
+    # Amplitudes: the theory, and the 5%, 50% and 95% points of 2,000 networks with explicit weights.
+    outputs = [
+        (3.52e-17, 4.8e-18, 1.9e-17, 7.1e-17),
+        (3.28e34, 4.5e33, 1.7e34, 6.6e34),
+        (1, 0.14, 0.53, 2.02),
+        (1, 1, 1, 1),
+        (5.568, 4.8, 5.55, 6.36),
+    ]
+    gradients = [
+        (3.52e-17, 4.9e-18, 1.9e-17, 6.9e-17),
+        (3.28e34, 4.7e33, 1.8e34, 6.6e34),
+        (1, 0.15, 0.55, 2),
+        (313.5, 40, 205, 1005),
+        (10.95, 6.4, 11.1, 20.7),
+    ]
+    for stack, output, gradient in zip(stacks, outputs, gradients, strict=True):
+        assert stack["agrees"]
+        for name, layer, (theory, *quantiles) in (("q", -1, output), ("grad_gain", 0, gradient)):
+            assert stack[name]["theory"][layer] ** 0.5 == approx(theory, rel=1e-3, abs=0)
+            measured = np.log([stack[name][key][layer] for key in ("low", "median", "high")]) / 2
+            stderr = np.ptp(measured) / 3.29 * np.array([2.11, 1.25, 2.11]) * np.sqrt(2 / 2000)
+            assert (abs(measured - np.log(quantiles)) < 4 * stderr + 0.03).all()  # two digits are given
+    assert (tmp_path / "classic.png").exists()
+
+
+def test_architectures_and_data_by_flags(run, tmp_path):
+    report = strict(
+        run("compare --arch ResNet --norm none --scale 1/sqrt(depth) --depth 4 --draws 100 --json")
+    )
+    assert report["agrees"]
+    assert report["q"]["theory"][-1] == approx(1.25**4)
+    np.save(tmp_path / "data.npy", np.asfortranarray(np.arange(24, dtype=">i2").reshape(2, 3, 4) % 5))
+    code, out, _ = run(
+        "compare gelu --arch transformer --causal --depth 1 --width 64 --heads 2 --inputs data.npy"
+    )
+    assert code == 0
+    assert "one_minus_token_c" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("fixed-point tanh --weight-var -1", "weight_var is a variance"),
+        ("fixed-point tanh --weight-var nan", "weight_var must be finite"),
+        ("gain gleu", "gelu"),
+        ("gain __import__('os').mkdir('made')", "formula"),
+        ("gain 9^9^9^9*x", "Error"),
+        ("critical-point softplus", "boundary is at weight_var=2"),
+        ("phase-diagram tanh -o missing/phases.png", "Cannot write"),
+        ("phase-diagram tanh -o phases.jpg", "must end in"),
+        ("phase-diagram tanh --weight-var 1:2:100000 --bias-var 0:1:100000 -o old.png", "limit"),
+        ("phase-diagram tanh --weight-var 1-2", "LOW:HIGH"),
+        ("phase-diagram tanh 1/x -o old.png", "infinite"),
+        ("compare --c0 1.5", "c0 is a cosine"),
+        ("compare --draws 100000000000", "limit"),
+        ("compare --heads 2", "--arch transformer"),
+        ("compare --arch transformer --heads 7", "do not divide"),
+        ("compare --inputs nothing.npy", "Cannot read --inputs"),
+        ("compare --inputs old.png", "not a .npy file"),
+        ("compare --inputs flat.npy", "examples, features"),
+    ],
+)
+def test_bad_input_gets_one_line_and_loses_nothing(run, tmp_path, line, message):
+    (tmp_path / "old.png").write_text("old")
+    np.save(tmp_path / "flat.npy", np.ones(5))
+    code, out, err = run(line)
+    assert (code > 0, out, err.count("\n")) == (True, "", 1)
+    assert message in err
+    assert (tmp_path / "old.png").read_text() == "old"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["flat.npy", "old.png"]
+
+
+def test_the_solvers_load_nothing_heavy():
+    script = (
+        "import sys, meanfield as mf, meanfield.cli; mf.phase_diagram('gelu', weight_var=[1.98]); mf.critical_point('tanh');"
+        "mf.propagate(mf.mlp('elu', depth=2, width=2, weight_var=1));"
+        "print(*{'jax', 'torch', 'matplotlib', 'sympy'} & set(sys.modules))"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+        == "\n"
+    )

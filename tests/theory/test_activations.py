@@ -1,0 +1,76 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import meanfield as mf
+from meanfield.activations.catalogue import CATALOGUE
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [("GELU", "gelu"), (" Leaky-ReLU", "leaky_relu"), ("swish", "silu"), ("HardTanh", "hard_tanh")],
+)
+def test_names_as_people_type_them(typed, name):
+    assert mf.activation(typed) is mf.activation(name)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_values_match_jax_s_own(name):
+    theirs = {"linear": lambda x: x, "erf": jax.scipy.special.erf, "sin": jnp.sin, "gelu_tanh": jax.nn.gelu}
+    theirs["gelu"] = lambda x: jax.nn.gelu(x, approximate=False)
+    x = np.linspace(-9, 9, 41)
+    with jax.enable_x64(True):
+        expected = np.asarray((theirs.get(name) or getattr(jax.nn, name))(jnp.asarray(x)))
+        assert np.asarray(mf.activation(name)(jnp.asarray(x))) == pytest.approx(expected, abs=1e-14)
+    assert mf.activation(name)(x) == pytest.approx(expected, abs=1e-14)
+
+
+def test_a_call_keeps_the_array_type():
+    act = mf.activation("leaky_relu", slope=0.25)
+    assert act(-4) == -1.0
+    assert act([-4, 2]).tolist() == [-1, 2]
+    assert act(np.float32([1])).dtype == np.float32
+    assert isinstance(act(jnp.arange(3)), jax.Array)
+
+
+def test_a_function_that_changes_is_examined_again():
+    factor = [1.0]
+
+    def scaled(x):
+        return factor[0] * np.tanh(x)
+
+    before = mf.gain(scaled)
+    factor[0] = 2.0
+    assert mf.gain(scaled) == pytest.approx(before / 2)
+
+
+def test_simulation_needs_a_jax_form():
+    with pytest.raises(mf.InputError, match="formula"):
+        mf.simulate(mf.mlp(np.tanh, depth=1, width=8, weight_var=1), draws=2)
+    samples = mf.simulate(mf.mlp(lambda x: x / (1 + abs(x)), depth=1, width=8, weight_var=1), draws=2)
+    assert (samples.q[:, 1] > 0).all()
+
+
+@pytest.mark.parametrize(
+    ("act", "settings", "message"),
+    [
+        ("gleu", {}, "gelu"),
+        ("x * y", {}, "y"),
+        ("1 / x", {}, "infinite"),
+        ("tan(x)", {}, "pole"),
+        ("exp(x^2)", {}, "infinite"),
+        (np.sqrt, {}, "not a finite real number"),
+        (jax.nn.softmax, {}, "each unit alone"),
+        (lambda x: np.tanh(x.astype(np.float32)), {}, "float32"),
+        (lambda x: np.tanh(x.astype(np.float32)).astype(float), {}, "low precision"),
+        (lambda x, y: x, {}, "failed on a NumPy array"),
+        (np.zeros_like, {}, "zero everywhere"),
+        (3, {}, "must be a name"),
+        ("tanh", {"slope": 1}, "no parameter 'slope'"),
+        ("leaky_relu", {"slope": np.nan}, "slope must be finite"),
+    ],
+)
+def test_bad_activations(act, settings, message):
+    with pytest.raises(mf.InputError, match=message):
+        mf.activation(act, **settings)

@@ -1,0 +1,83 @@
+"""`block=` against the activation's own solver, closed forms and deep propagation."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import meanfield as mf
+from meanfield import Attention, Dense, Dropout, LayerNorm, Residual, RMSNorm
+
+
+def dense(w, b):
+    return Dense(weight_var=w, bias_var=b)
+
+
+@pytest.mark.parametrize("act", ["tanh", "relu", "gelu", "sigmoid"])
+@pytest.mark.parametrize("rate", [0, 0.1])
+def test_a_plain_block_matches_the_tables(act, rate):
+    grid = {
+        "weight_var": [0.5, 1.5, 1.995, 2, 3],
+        "bias_var": [[0], [0.05], [0.1565]],
+        "q0": [[[0.1]], [[100]]],
+    }
+    tables = mf.fixed_point(act, **grid, dropout=rate)
+    block = mf.fixed_point(block=lambda w, b: (act, Dropout(rate), dense(w, b)), **grid)
+    assert block.phase.tolist() == tables.phase.tolist()
+    for field in dataclasses.fields(tables)[:-1]:
+        assert getattr(block, field.name) == approx(getattr(tables, field.name), rel=1e-7, nan_ok=True), (
+            field.name
+        )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda w, b: (dense(w, b), "relu", LayerNorm()),
+        lambda w, b: (dense(w, b), "tanh", RMSNorm(eps=0.1)),
+        lambda w, b: (Residual(dense(w, b), "relu", Dropout(0.2), scale=0.8), RMSNorm()),
+        lambda w, b: (
+            Residual(Dense(weight_var=w, width=32), "tanh", Dense(bias_var=b, width=8)),
+            LayerNorm(),
+        ),
+        lambda w, b: Residual(dense(w, b), "relu", Dropout(0.3)),
+    ],
+)
+def test_the_limit_is_where_a_deep_stack_ends(make):
+    point = mf.fixed_point(block=make, weight_var=3, bias_var=0.1)
+    deep = mf.propagate(mf.Network([make(3, 0.1)] * 700, width=8))
+    assert (point.q, point.c, point.chi) == approx((deep.q[-1], deep.c[-1], deep.grad_gain[-2]), rel=1e-9)
+    assert point.q_growth == approx(np.exp(deep.log_q[-1] - deep.log_q[-2]), rel=1e-9)
+
+
+def test_a_pre_norm_stack_grows_linearly_and_takes_its_branch_s_correlation():
+    point = mf.fixed_point(
+        block=lambda w, b: Residual(LayerNorm(), dense(w, b), "erf", Dense()), weight_var=2, bias_var=0.1
+    )
+    assert (point.phase, point.q_growth, point.chi, point.xi_c) == ("diverging", 1, approx(1), np.inf)
+    assert point.c < 0.9
+    assert np.arcsin(2 * (2 * point.c + 0.1) / 5.2) / np.arcsin(4.2 / 5.2) == approx(point.c, abs=1e-5)
+
+
+def test_layer_norm_moves_relu_s_boundary():
+    diagram = mf.phase_diagram(
+        block=lambda w, b: (dense(w, b), "relu", LayerNorm()), weight_var=[0.1, 2], bias_var=[0, 0.1, 0.4]
+    )
+    # chi = (π / (π - 1)) w / (w + b)
+    assert diagram.boundary == approx(np.array([0, 0.1, 0.4]) * (np.pi - 1), rel=1e-10)
+    assert diagram.critical_line[1:] == approx(diagram.boundary[1:])
+    assert diagram.phase[1].tolist() == ["ordered", "chaotic"]
+
+
+def test_blocks_may_differ_between_cells():
+    point = mf.fixed_point(
+        block=lambda w, b: ("relu" if w < 1 else "linear", dense(w / 2, b)), weight_var=[0.8, 1.6], bias_var=1
+    )
+    assert point.q == approx([1.25, 5])
+
+
+@pytest.mark.parametrize("make", [lambda w, b: (Residual(dense(w, b)), "relu"), lambda w, b: Attention(1)])
+def test_blocks_without_a_rule_point_to_simulation(make):
+    with pytest.raises(mf.NoAnswerError, match="simulate"):
+        mf.fixed_point(block=make, weight_var=1)
