@@ -9,7 +9,7 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.theory.spectra.law import Law
 
-_ATOM_TOLERANCE = 1e-4  # in log; it covers float32's rounding over many layers
+ATOM_TOLERANCE = 1e-4  # in log; it covers float32's rounding over many layers
 _ROUNDING = 1e-13  # over the largest of a plain array of eigenvalues
 _PRECISION = 1e-5
 
@@ -39,7 +39,7 @@ def cdf_distance(law: Law, log_mean: float, samples: Any) -> float:
         return float(np.mean(logs > -np.inf))
     places = logs - log_mean
     for atom in law.atom_places:
-        places[abs(places - atom) < _ATOM_TOLERANCE] = atom
+        places[abs(places - atom) < ATOM_TOLERANCE] = atom
     ordered = np.sort(places, axis=None)
     is_zero = np.isneginf(places)
     # A finite network's rank is set by its unluckiest layer, which turns the law's smallest values into exact

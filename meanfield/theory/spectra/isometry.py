@@ -32,7 +32,7 @@ def isometric_point(act: Any, *, depth: Any, variance: Any, weights: str = "orth
 
     >>> point = isometric_point("tanh", depth=100, variance=0.1)
     >>> round(point.weight_var, 4), round(point.q, 4)
-    (1.0483, 0.0245)
+    (1.0232, 0.0118)
     """
     act, weights = activation(act), checks.choice("weights", weights, WEIGHT_LAWS)
     depths, variances = checks.broadcast(

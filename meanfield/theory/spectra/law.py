@@ -19,7 +19,6 @@ from meanfield.theory.spectra.tracking import Tracker
 
 ATOM_RADIUS = 1e-12  # a place this close to an atom is on it
 
-_ANGLE = 1e-10  # from the real axis, at which the transform is read
 _CLEARANCE = 1e-6  # the continuous part is read at least this far from an atom
 _POINT_VARIANCE = 1e-14  # a law with less is a single atom
 _STATES_AT_ONCE = 100_000
@@ -80,14 +79,14 @@ class Law:
         )
 
     def _read(self, place: Floats, with_mass: bool) -> Floats:
-        root, log_y = self._root, place + 1j * (np.pi - _ANGLE)
-        state, tangent = self._tracker.solve(place, _ANGLE)
+        (state, tangent), angle = self._tracker.solve(place)
+        root, log_y = self._root, place + 1j * (np.pi - angle)
         counts = root.counts(state)
         above, below, fall = (field[:, 0] / root.width for field in (counts.above, counts.below, counts.fall))
         height = np.where(abs(above) < abs(below), -above.imag, below.imag)
         # Outside the support the transform is real on the axis, so its slope explains all of its height.
-        is_inside = height > 3 * _ANGLE * abs(fall * tangent[:, 0])
-        gaps = -np.expm1(self.atom_places - place[:, None] + 1j * _ANGLE)  # 1 + atom / y
+        is_inside = height > 3 * angle * abs(fall * tangent[:, 0])
+        gaps = -np.expm1(self.atom_places - (place - 1j * angle)[:, None])  # 1 + atom / y
         density = np.where(is_inside, np.maximum(height - (1 / gaps).imag @ self.atom_masses, 0) / np.pi, 0)
         mass = np.zeros(len(place))
         if with_mass:

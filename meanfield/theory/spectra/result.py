@@ -84,9 +84,15 @@ class Spectrum(Result):
     @property
     def edges(self) -> tuple[float, float]:
         """The low and high ends of the continuous part, or NaN if there is none."""
-        with self._law() as law:
-            low, high = np.exp(self.log_mean + np.array(law.edges)).tolist()
+        with np.errstate(over="ignore"):
+            low, high = np.exp(self.log_edges).tolist()
         return low, high
+
+    @property
+    def log_edges(self) -> tuple[float, float]:
+        """Their logs, which stay right where `edges` overflows."""
+        with self._law() as law:
+            return self.log_mean + law.edges[0], self.log_mean + law.edges[1]
 
     def _places(self, x: Floats) -> Floats:
         return np.where(x > 0, np.log(x) - self.log_mean, -np.inf).ravel()

@@ -14,6 +14,8 @@ from meanfield.errors import NoAnswerError
 from meanfield.theory.spectra.cells import Complexes
 from meanfield.theory.spectra.equations import Level, newton_step
 
+_ANGLE = 1e-10  # from the real axis, at which the transform is read
+_WORST_ANGLE = 1e-7  # where rounding stalls the approach, as on a point of infinite density
 _LEAST_LOGIT = -28.0  # the spine ends where 1e-12 of the mass is left below
 _TOLERANCE = 1e-6  # on the last Newton step, which leaves about its square
 _MAX_NEWTON_STEPS = 10
@@ -49,8 +51,11 @@ def _solve(root: Level, guess: Complexes, log_y: Complexes) -> tuple[Solutions, 
         state[left] = _into_strip(state[left] + step / np.maximum(size, 1)[:, None])
         # Beside an edge a second root lies just across the cut, so a small step needs another to confirm it.
         clearance = np.minimum(np.pi - abs(state[left, 0].imag), 1)
-        is_solved[left] = is_certain & (size < _TOLERANCE * np.where(was_small[left], 1, clearance))
-        was_small[left] = size < _TOLERANCE
+        # Beside a pole the logit loses digits, and the steps fall only to what that rounding explains.
+        noise = 1e-15 * abs(tangent[left]).max(axis=1) / np.minimum(abs(1 + np.exp(state[left, 0])), 1)
+        is_small = size < np.clip(noise, _TOLERANCE, 1e-3)
+        is_solved[left] = is_certain & (is_small & was_small[left] | (size < _TOLERANCE * clearance))
+        was_small[left] = is_small
         left = left[~is_solved[left] & (size < 30)]
         if not len(left):
             break
@@ -86,23 +91,23 @@ class Tracker:
                 break
         raise _failure()
 
-    def solve(self, place: Floats, angle: float) -> Solutions:
-        """The solutions at z = mean × exp(place - i angle), for places above the spine's bottom."""
+    def solve(self, place: Floats) -> tuple[Solutions, Floats]:
+        """The solutions at z = mean × exp(place - i angle), for places above the spine's bottom, and the angles."""
         near = np.searchsorted((self._knots[1:] + self._knots[:-1]) / 2, place)
         tangent = self._spine.tangent[near]
         state = self._spine.state[near] + tangent * (place - self._knots[near])[:, None]
-        now, ratio = np.full(len(place), np.pi), np.full(len(place), angle / 4)
+        now, ratio = np.full(len(place), np.pi), np.full(len(place), _ANGLE / 4)
         left = np.arange(len(place))
         for _ in range(_MAX_ROUNDS):
-            goal = np.maximum(now[left] * ratio[left], angle)
+            goal = np.maximum(now[left] * ratio[left], _ANGLE)
             guess = state[left] + 1j * (now[left] - goal)[:, None] * tangent[left]
             found, is_solved = _solve(self._root, guess, place[left] + 1j * (np.pi - goal))
             moved = left[is_solved]
             state[moved], tangent[moved], now[moved] = (field[is_solved] for field in (*found, goal))
             ratio[left] = np.where(is_solved, ratio[left] ** 2, np.maximum(np.sqrt(ratio[left]), 0.2))
-            left = left[now[left] > angle]
+            left = left[now[left] > np.where(ratio[left] > 0.6, _WORST_ANGLE, _ANGLE)]
             if not len(left):
-                return Solutions(state, tangent)
+                return Solutions(state, tangent), now
             if ratio[left].max() > 1 - 1e-6:
                 break
         raise _failure()
