@@ -13,12 +13,13 @@ STEPS, BATCH, LEARNING_RATE = 300, 64, 1e-4
 
 
 @cache
-def digits():
+def digits(signed=True):
     """Training images and labels, then test ones. The signs leave a linear model near chance."""
     images, labels = load_digits(return_X_y=True)
     images = images - images.mean(axis=0)
     images /= np.sqrt((images**2).mean(axis=1, keepdims=True))
-    images *= np.random.default_rng(0).choice([-1, 1], (len(images), 1))
+    if signed:
+        images *= np.random.default_rng(0).choice([-1, 1], (len(images), 1))
     x, test_x, y, test_y = train_test_split(
         images.astype(np.float32), labels, test_size=0.25, random_state=0, stratify=labels
     )
@@ -33,11 +34,11 @@ def stock_stack(make_activation, depth, width):
     return nn.Sequential(*layers, nn.Linear(width, CLASSES))
 
 
-def train(model, seed):
+def train(model, seed, signed=True):
     """The test accuracy after training. A model whose loss overflows scores 0."""
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # vanishing gradients would otherwise run many times slower
-    x, y, test_x, test_y = digits()
+    x, y, test_x, test_y = digits(signed)
     order = torch.Generator().manual_seed(seed)
     optimiser = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
     for _ in range(STEPS):

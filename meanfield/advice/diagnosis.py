@@ -1,35 +1,170 @@
 """`diagnose`: whether training can start, from a network's description alone."""
 
 import math
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-import meanfield as mf
 from meanfield import checks
-from meanfield.advice.findings import Finding, Limits, describe, grade, gravest_first, overall_risk
-from meanfield.errors import InputError, NoAnswerError
-from meanfield.network import Network, check_network
+from meanfield.advice import causes
+from meanfield.advice.findings import Finding, grade, gravest_first, overall_risk, summary
+from meanfield.errors import InputError, MeanfieldWarning, NoAnswerError
+from meanfield.layers import Dense, Dropout
+from meanfield.network import Network, check_network, distinct_layers
 from meanfield.results import Result
-from meanfield.theory.propagation import propagate
+from meanfield.theory.fluctuations import finite_width
+from meanfield.theory.propagation import Propagation, propagate
+from meanfield.theory.spectra import spectrum
 
-SENSITIVITY = Limits(5, 30)
-CONDITIONING = Limits(1, 10)
+_EXACT_STEP, _SAMPLED_STEP = 1e-6, 0.2  # in log q0; a sampled theory needs one that stands above its noise
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis(Result):
+    """Whether training can start. It promises no accuracy. A number that the theory cannot give is NaN.
+
+    Attributes:
+        risk: "low", "medium" or "high": that of the gravest finding, and never "low" if `grad_gain` is unknown.
+        findings: gravest first.
+        notes: what could not be checked, and which numbers are rough.
+        grad_gain: the squared gradient norm at layer 0 over that at the output.
+        q_ratio: the last layer's q over layer 0's.
+        c, token_c: the last layer's cosines.
+        q_sensitivity: the most by which any layer magnifies a small relative change in `q0`.
+        spectrum_spread: the variance of the Jacobian's spectrum over its squared mean, divided by the width.
+        log_grad_var, death_probability: as in `finite_width`, for the whole network.
+    """
+
     risk: str
     findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+    grad_gain: float
+    q_ratio: float
+    c: float
+    token_c: float | None
+    q_sensitivity: float
+    spectrum_spread: float
+    log_grad_var: float
+    death_probability: float
+
+    def _rows(self) -> dict[str, str]:
+        numbers = {name: value for name, value in self._public_fields().items() if isinstance(value, float)}
+        rows = {"risk": self.risk}
+        for n, finding in enumerate(self.findings, 1):
+            rows |= {f"finding {n}": summary(finding), f"fix {n}": finding.fix}
+        rows |= {name: f"{value:.5g}" for name, value in numbers.items() if not math.isnan(value)}
+        return rows | {f"note {n}": note for n, note in enumerate(self.notes, 1)}
 
 
 def diagnose(net: Network, *, q0: float = 1, c0: float = 0) -> Diagnosis:
-    layers = propagate(net, q0=q0, c0=c0)
-    found = grade(
-        log_grad_gain=layers.log_grad_gain[0],
-        log_q_ratio=layers.log_q[-1] - layers.log_q[0],
-        one_minus_c=layers.one_minus_c[-1],
-        one_minus_c0=layers.one_minus_c[0],
+    """Grade the risk that training does not start, and give each cause with its number and a fix.
+
+    Args:
+        q0: the variance at layer 0.
+        c0: the cosine between unrelated inputs there.
+
+    >>> from meanfield import mlp
+    >>> diagnosis = diagnose(mlp("tanh", depth=100, width=256, weight_var=(5 / 3) ** 2))
+    >>> diagnosis.risk, diagnosis.findings[0].kind
+    ('high', 'exploding_gradient')
+    """
+    net, q0 = check_network(net), checks.variance("q0", q0)
+    c0 = checks.single("c0", checks.correlations("c0", c0))
+    if not 1e-300 < q0 < 1e300:
+        raise InputError(f"q0 is the variance of the signal to follow; got {q0:g}. Use one such as 1.")
+    if c0 == 1:
+        raise InputError("c0 is the cosine of two different inputs, so it cannot be 1. Use 0 if unsure.")
+    notes: list[str] = []
+    layers = _noting(notes, lambda: propagate(net, q0=q0, c0=c0))
+    sensitivity, spread = _sensitivity(net, q0, layers), _spectrum_spread(net, q0, notes)
+    log_grad_var, death = _fluctuations(net, q0, notes)
+    laws = {layer.weights for layer in distinct_layers(net) if isinstance(layer, Dense)}
+    found = _one_of_each_kind(
+        [
+            *_propagation_findings(net, q0, layers),
+            causes.repulsion(sensitivity),
+            causes.conditioning(spread, is_orthogonal=laws == {"orthogonal"}),
+            causes.death(death),
+            causes.seed_spread(log_grad_var),
+        ]
     )
-    return Diagnosis(overall_risk(found), found)
+    risk = overall_risk(found)
+    with np.errstate(over="ignore"):
+        return Diagnosis(
+            risk="medium" if risk == "low" and np.isnan(layers.grad_gain[0]) else risk,
+            findings=found,
+            notes=tuple(notes),
+            grad_gain=float(layers.grad_gain[0]),
+            q_ratio=float(np.exp(layers.log_q[-1] - layers.log_q[0])),
+            c=float(layers.c[-1]),
+            token_c=None if layers.token_c is None else float(layers.token_c[-1]),
+            q_sensitivity=sensitivity,
+            spectrum_spread=spread,
+            log_grad_var=log_grad_var,
+            death_probability=death,
+        )
+
+
+def _noting(notes: list[str], compute: Callable[[], T]) -> T:
+    """The theory's doubts belong in the diagnosis, beside the numbers that they concern."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", MeanfieldWarning)
+        result = compute()
+    notes.extend(dict.fromkeys(str(warning.message) for warning in caught))
+    return result
+
+
+def _one_of_each_kind(findings: Iterable[Finding | None]) -> tuple[Finding, ...]:
+    chosen: dict[str, Finding] = {}
+    for finding in gravest_first(filter(None, findings)):
+        chosen.setdefault(finding.kind, finding)
+    return tuple(chosen.values())
+
+
+def _propagation_findings(net: Network, q0: float, layers: Propagation) -> Iterator[Finding | None]:
+    first, last = layers.one_minus_c[[0, -1]].tolist()
+    yield from grade(
+        log_grad_gain=float(layers.log_grad_gain[0]),
+        log_q_ratio=float(layers.log_q[-1] - layers.log_q[0]),
+        one_minus_c=last,
+        one_minus_c0=first,
+        one_minus_token_c=math.nan
+        if layers.one_minus_token_c is None
+        else float(layers.one_minus_token_c[-1]),
+    )
+    if any(isinstance(layer, Dropout) and layer.rate for layer in distinct_layers(net)):
+        twins = _noting([], lambda: propagate(net, q0=q0, c0=1))
+        yield causes.drowning(last, float(twins.one_minus_c[-1]), first)
+    if np.isnan(layers.log_q).any():
+        yield causes.overflow(int(np.isnan(layers.log_q).argmax()))
+
+
+def _sensitivity(net: Network, q0: float, layers: Propagation) -> float:
+    """The largest d log q / d log q0 of any layer. In a plain stack, that is a product of the map's slopes."""
+    step = _SAMPLED_STEP if layers.sampling_error.any() else _EXACT_STEP
+    moved = _noting([], lambda: propagate(net, q0=q0 * math.exp(step), c0=1))
+    # Past this size the difference of two logs is rounding error.
+    is_resolved = (abs(layers.log_q) < 1e6) & np.isfinite(moved.log_q)
+    return float(abs(moved.log_q[is_resolved] - layers.log_q[is_resolved]).max() / step)
+
+
+def _spectrum_spread(net: Network, q0: float, notes: list[str]) -> float:
+    try:
+        return float(_noting(notes, lambda: spectrum(net, q0=q0).relative_variance)) / net.widths[-1]
+    except NoAnswerError as error:
+        notes.append(f"ill_conditioned was not checked. {error}")
+        return math.nan
+
+
+def _fluctuations(net: Network, q0: float, notes: list[str]) -> tuple[float, float]:
+    try:
+        spread = _noting(notes, lambda: finite_width(net, q0=q0))
+    except NoAnswerError as error:
+        notes.append(f"too_narrow was not checked. {error}")
+        return math.nan, math.nan
+    return float(spread.log_grad_var[0]), float(spread.death_probability[-1])

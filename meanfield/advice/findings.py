@@ -8,6 +8,16 @@ from typing import NamedTuple
 from meanfield.results import Result, format_log
 
 RISKS = ("low", "medium", "high")
+# Roughly from cause to effect, which is the order of equally grave findings.
+KINDS = (
+    "identical_layers",
+    "vanishing_gradient",
+    "exploding_gradient",
+    "unstable_variance",
+    "collapse",
+    "ill_conditioned",
+    "too_narrow",
+)
 
 
 class Limits(NamedTuple):
@@ -55,12 +65,18 @@ def overall_risk(findings: Iterable[Finding]) -> str:
 
 
 def gravest_first(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    return tuple(sorted(findings, key=lambda finding: -RISKS.index(finding.risk)))
+    return tuple(
+        sorted(findings, key=lambda finding: (-RISKS.index(finding.risk), KINDS.index(finding.kind)))
+    )
+
+
+def summary(finding: Finding) -> str:
+    return f"{finding.kind} ({finding.risk}): {finding.cause}"
 
 
 def describe(findings: Iterable[Finding]) -> list[str]:
     """Two lines of text for each finding."""
-    return [line for f in findings for line in (f"{f.kind} ({f.risk}): {f.cause}", f"  Fix: {f.fix}")]
+    return [line for f in findings for line in (summary(f), f"  Fix: {f.fix}")]
 
 
 def grade(
@@ -113,7 +129,7 @@ def _gradient(log_gain: float, log_q_ratio: float) -> Finding | None:
     return Finding("exploding_gradient", cause, fix, _exp(log_gain), risk)
 
 
-def _lost_decades(last: float, first: float) -> float:
+def lost_decades(last: float, first: float) -> float:
     if not first > 0 or math.isnan(last):
         return math.nan
     return math.log10(first / last) if last > 0 else math.inf
@@ -124,7 +140,7 @@ def _cosine(one_minus_c: float) -> str:
 
 
 def _collapse(last: float, first: float) -> Finding | None:
-    if not (risk := COLLAPSE.risk(_lost_decades(last, first))):
+    if not (risk := COLLAPSE.risk(lost_decades(last, first))):
         return None
     cause = f"Different inputs end up alike: their cosine goes from {_cosine(first)} to {_cosine(last)}."
     fix = "Shape the activation (keep_activation=False), or use residual blocks scaled by 1/sqrt(depth)."
@@ -132,7 +148,7 @@ def _collapse(last: float, first: float) -> Finding | None:
 
 
 def _token_collapse(last: float, first: float) -> Finding | None:
-    if not (risk := COLLAPSE.risk(_lost_decades(last, first))):
+    if not (risk := COLLAPSE.risk(lost_decades(last, first))):
         return None
     cause = f"An example's tokens end up alike: their cosine goes from {_cosine(first)} to {_cosine(last)}."
     fix = "Normalise before each branch rather than after the sum, and scale branches by 1/sqrt(depth)."

@@ -12,7 +12,8 @@ from meanfield.activations import Activation, activation
 from meanfield.activations.base import integrals
 from meanfield.advice import findings
 from meanfield.advice.candidates import Candidate, candidates
-from meanfield.advice.diagnosis import SENSITIVITY, Diagnosis, diagnose
+from meanfield.advice.causes import SENSITIVITY
+from meanfield.advice.diagnosis import Diagnosis, diagnose
 from meanfield.advice.shaping import ShapedActivation
 from meanfield.network import Network, mlp
 from meanfield.results import Result, plain
@@ -130,7 +131,7 @@ def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
     name, act, weight_var, bias_var, q, reason, weights = candidate
     net = mlp(act, depth=depth, width=width, weight_var=weight_var, bias_var=bias_var, weights=weights)
     diagnosis, q_range = diagnose(net, q0=q), _tolerated_variances(candidate, depth)
-    caveats = [f"{finding.kind} ({finding.risk}): {finding.cause}" for finding in diagnosis.findings]
+    caveats = [findings.summary(finding) for finding in diagnosis.findings]
     if not math.isnan(q_range[0]):
         caveats.append(_scale_caveat(q, *q_range))
     if not 0.5 <= q <= 2:
