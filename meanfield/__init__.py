@@ -24,8 +24,75 @@ from meanfield.theory.propagation import Propagation, propagate
 
 if TYPE_CHECKING:
     from meanfield import symbolic
+    from meanfield.advice import Diagnosis, Finding, Plan, diagnose, recommend, shape_activation
     from meanfield.comparison import Comparison, Match, compare
+    from meanfield.frameworks import Initialization, Probe, initialize, probe
     from meanfield.simulation import SimulatedPhaseDiagram, Simulation, simulate, simulate_phase_diagram
+    from meanfield.simulation.spectra import SimulatedSpectrum, simulate_spectrum
+    from meanfield.theory.fluctuations import FiniteWidth, finite_width, required_width
+    from meanfield.theory.spectra import Spectrum, isometric_point, spectrum
+
+__all__ = [
+    "AccuracyWarning",
+    "Activation",
+    "Attention",
+    "Comparison",
+    "CriticalPoint",
+    "Dense",
+    "Diagnosis",
+    "Dropout",
+    "Finding",
+    "FiniteWidth",
+    "FixedPoint",
+    "Initialization",
+    "InputError",
+    "LayerNorm",
+    "LostDrawsWarning",
+    "Match",
+    "MeanfieldWarning",
+    "Network",
+    "NoAnswerError",
+    "NoAnswerWarning",
+    "PhaseDiagram",
+    "Plan",
+    "Probe",
+    "Propagation",
+    "RMSNorm",
+    "Residual",
+    "SimulatedPhaseDiagram",
+    "SimulatedSpectrum",
+    "Simulation",
+    "Spectrum",
+    "UnstableWarning",
+    "VarianceFixedPoint",
+    "activation",
+    "compare",
+    "correlation_map",
+    "critical_point",
+    "diagnose",
+    "finite_width",
+    "fixed_point",
+    "gain",
+    "initialize",
+    "isometric_point",
+    "marginal_points",
+    "mlp",
+    "phase_diagram",
+    "probe",
+    "propagate",
+    "recommend",
+    "required_width",
+    "resnet",
+    "shape_activation",
+    "simulate",
+    "simulate_phase_diagram",
+    "simulate_spectrum",
+    "spectrum",
+    "symbolic",
+    "transformer",
+    "variance_fixed_points",
+    "variance_map",
+]
 
 # These modules are heavy, so they are imported on first use.
 _HOMES = {
@@ -46,3 +113,7 @@ def __getattr__(name: str) -> Any:
         if name in names:
             return getattr(importlib.import_module(f"meanfield.{module}"), name)
     raise AttributeError(f"module 'meanfield' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

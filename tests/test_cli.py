@@ -143,11 +143,13 @@ def test_bad_input_gets_one_line_and_loses_nothing(run, tmp_path, line, message)
 
 
 def test_the_solvers_load_nothing_heavy():
-    script = (
-        "import sys, meanfield as mf, meanfield.cli; mf.phase_diagram('gelu', weight_var=[1.98]); mf.critical_point('tanh');"
-        "mf.propagate(mf.mlp('elu', depth=2, width=2, weight_var=1));"
-        "print(*{'jax', 'torch', 'matplotlib', 'sympy'} & set(sys.modules))"
-    )
+    script = """
+import sys, meanfield as mf, meanfield.cli
+mf.phase_diagram('gelu', weight_var=[1.98])
+mf.critical_point('tanh')
+mf.propagate(mf.mlp('elu', depth=2, width=2, weight_var=1))
+print(*{'jax', 'torch', 'matplotlib', 'sympy'} & set(sys.modules))
+"""
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
         == "\n"

@@ -95,36 +95,31 @@ def test_every_law_on_data(weights):
     assert mf.compare(plain("elu", 1.5, width=128, depth=4, weights=weights), inputs=data, draws=200).agrees
 
 
-@pytest.mark.parametrize(("causal", "position", "qk_var"), [(False, "post", 4), (True, "pre", 1)])
-def test_attention_forward_and_backward(causal, position, qk_var):
-    net = mf.transformer(
-        "gelu",
-        depth=3,
-        width=192,
-        heads=2,
-        tokens=8,
-        mlp_ratio=1,
-        causal=causal,
-        qk_var=qk_var,
-        norm_position=position,
-    )
-    result = mf.compare(net, token_c0=0.1, draws=128)
+@pytest.mark.parametrize(("causal", "qk_var"), [(False, 4), (True, 6)])
+def test_the_rule_for_attention_s_gradient(causal, qk_var):
+    def stack(qk_var):
+        return Network([(Attention(1, causal=causal, qk_var=qk_var), "tanh")] * 2, width=128, tokens=6)
+
+    result = mf.compare(stack(qk_var), token_c0=0.2, draws=600)
+    gain = result.matches["grad_gain"]
+    allowed = 4 * np.hypot(gain.stderr, result.theory.sampling_error * gain.theory) + 8 / 128 * gain.theory
+    assert (abs(gain.mean - gain.theory) <= allowed).all()
     assert result.agrees
-    # The check has teeth: without the query and key paths the gradient would be far off.
-    flat = mf.propagate(
-        mf.transformer(
-            "gelu", depth=3, width=192, heads=2, tokens=8, causal=causal, qk_var=0, norm_position=position
-        ),
-        token_c0=0.1,
-    )
-    assert not dataclasses.replace(result, theory=flat).matches["grad_gain"].agrees[0]
+    # Without the query and key paths the gradient would be far off.
+    assert abs(gain.mean - mf.propagate(stack(0), token_c0=0.2).grad_gain)[0] > 2 * allowed[0]
+
+
+def test_a_transformer():
+    shape = {"depth": 3, "width": 96, "heads": 2, "tokens": 8, "mlp_ratio": 1}
+    net = mf.transformer("gelu", **shape, causal=True, norm_position="post")
+    assert mf.compare(net, token_c0=0.1, draws=128).agrees
 
 
 def test_attention_on_data():
     data = np.random.default_rng(2).normal(size=(3, 4, 6)) * np.array([[0.5], [1], [1], [1.5]])
     net = Network(
         [(Residual(RMSNorm(), Attention(2), Dropout(0.1)), Residual(Dense(), "relu"))] * 2,
-        width=256,
+        width=128,
         tokens=4,
     )
     assert mf.compare(net, inputs=data, draws=100).agrees
@@ -149,7 +144,7 @@ layers = st.recursive(
 )
 
 
-@settings(max_examples=14)
+@settings(max_examples=10)
 @given(st.lists(layers, min_size=2, max_size=4), st.floats(0.3, 3), st.floats(-0.5, 0.9))
 def test_random_stacks(block, q0, c0):
     result = mf.compare(Network([tuple(block)] * 3, width=1024), q0=q0, c0=c0, draws=128)

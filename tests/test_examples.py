@@ -1,0 +1,83 @@
+"""The gallery's scripts, and the numbers that each one is there to show."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from matplotlib import pyplot
+from pytest import approx
+
+import meanfield as mf
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield lambda name: runpy.run_path(str(Path(__file__).parent.parent / "examples" / f"{name}.py"))
+    pyplot.close("all")
+
+
+def test_poole(run):
+    found = run("poole")
+    assert [point.phase for point in found["limits"].values()] == ["ordered", "chaotic", "chaotic"]
+    assert found["limits"][2.5].c == approx(0.122104, abs=1e-6)
+    assert all(step.agrees for steps in found["steps"].values() for step in steps)
+    measured = found["measured"]
+    line = mf.critical_point("tanh", bias_var=measured.bias_var).weight_var
+    assert (abs(measured.boundary - line) < 4 * measured.boundary_stderr + 4 / 512 * line).all()
+
+
+def test_schoenholz_s_depth_scales(run):
+    found = run("schoenholz_scales")
+    assert found["longest"][0] > 1000
+    assert found["longest"][0.01] == approx(14.5, abs=0.1)
+    assert all(result.agrees for result in found["decays"].values())
+    distance = found["decays"][1.0].theory.one_minus_c
+    assert 1 / np.log(distance[-2] / distance[-1]) == approx(
+        mf.fixed_point("tanh", weight_var=1, bias_var=0.05).xi_c, rel=1e-3
+    )
+
+
+def test_schoenholz_s_trainable_depth(run):
+    accuracy = run("schoenholz_training")["accuracy"]
+    ordered, critical = 6 * mf.fixed_point("tanh", weight_var=[0.75, 1.75], bias_var=0.05).xi_c
+    assert 10 < ordered < 40 < critical
+    assert min(accuracy(0.75, 10), accuracy(1.75, 40)) > 0.5 > accuracy(0.75, 40)
+
+
+def test_pennington(run):
+    found = run("pennington")
+    assert [law.variance for law in found["laws"].values()] == approx([16, 16.5, 0.5], rel=1e-6)
+    # A matrix's eigenvalues are far more rigid than 400 independent samples, whose 99% bound this is.
+    assert max(law.distance(found["samples"][name]) for name, law in found["laws"].items()) < 1.63 / 20
+
+
+def test_hanin_and_nica(run):
+    found = run("hanin_nica")
+    for (ratio, width), logs in found["measured"].items():
+        beta, next_order = 5 * ratio, 6 / width
+        assert found["predicted"][ratio].log_grad_var[0] == approx(beta, rel=6 / 200)
+        assert logs.var() == approx(beta, rel=4 * np.sqrt(2 / 4000) + next_order)
+        assert logs.mean() == approx(-beta / 2, abs=4 * np.sqrt(beta / 4000) + next_order * beta / 2)
+
+
+def test_roberts_yaida_and_hanin(run):
+    found = run("roberts_yaida_hanin")
+    assert found["points"]["gelu"].q == approx((3 + 17**0.5) / 2, rel=1e-12)
+    for act, point in found["points"].items():
+        # The two conditions, from the moments alone: chi = 1, and the variance map's slope is 1.
+        below, above = mf.variance_map(act, point.q + np.array([-1e-3, 1e-3]), weight_var=point.weight_var)
+        assert (
+            point.weight_var * mf.activation(act).slope_moment(point.q),
+            (above - below) / 2e-3,
+        ) == approx((1, 1), rel=1e-8)
+    assert all(result.agrees for result in found["runs"].values())
+
+
+def test_rank_collapse(run):
+    runs = run("rank_collapse")["runs"]
+    assert [result.theory.one_minus_token_c[-1] for result in runs.values()] == approx(
+        [0.230, 5.5e-4], rel=0.015
+    )
+    assert all(result.agrees for result in runs.values())
