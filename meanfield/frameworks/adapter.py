@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError
 
 Shape = tuple[int, ...]
+MAX_SEED = 2**32 - 1
 ROOT = "model"  # the name of the outermost module, which has no path
 
 _LIBRARIES = ("torch", "jax", "flax", "equinox", "meanfield")
@@ -57,16 +58,23 @@ class Survey:
 
     def __init__(self) -> None:
         self.top = Call("", "", True)
-        self._open, self._last = [self.top], None
+        self._open, self._last, self._edits = [self.top], None, 0
+
+    @property
+    def current(self) -> Call:
+        return self._open[-1]
 
     def enter(self, call: Call) -> None:
-        self._open[-1].children.append(call)
+        self.current.children.append(call)
         self._open.append(call)
 
-    def leave(self, output: Any) -> None:
+    def leave(self, output: Any, edits: int = 0) -> None:
+        """`edits` counts the changes made in place to the output."""
         call = self._open.pop()
-        call.is_relay = bool(call.children) and output is not None and output is self._last
-        self._last = output
+        call.is_relay = (
+            bool(call.children) and output is not None and output is self._last and edits == self._edits
+        )
+        self._last, self._edits = output, edits
 
 
 class Tap:
@@ -89,6 +97,7 @@ class Adapter(ABC):
     model: Any
     variables: Any = None
     token_axis: int | None = 1  # of a three-dimensional output
+    epsilon = 0.0  # the rounding error of the coarsest output that `survey` saw
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
@@ -97,10 +106,6 @@ class Adapter(ABC):
     @abstractmethod
     def numpy(self, array: Any) -> Floats:
         """A float64 copy."""
-
-    @abstractmethod
-    def epsilon(self) -> float:
-        """The rounding error of the coarsest dtype among the parameters and the batch."""
 
     @abstractmethod
     def write(self, values: Mapping[str, Floats]) -> None:
@@ -128,14 +133,9 @@ class Adapter(ABC):
     def swap(self, paths: Collection[str], act: Activation) -> None:
         """Put an activation in place of some of `functions`."""
 
-    @contextmanager
-    def undone_on_error(self) -> Iterator[None]:
-        saved = self.model, self.variables
-        try:
-            yield
-        except BaseException:
-            self.model, self.variables = saved
-            raise
+    @abstractmethod
+    def undone_on_error(self) -> AbstractContextManager[None]:
+        """If the body raises, its writes and swaps are taken back."""
 
 
 def owner(parameter: str) -> str:
@@ -145,10 +145,6 @@ def owner(parameter: str) -> str:
         if ".parametrizations." in parameter
         else parameter.rpartition(".")[0] or ROOT
     )
-
-
-def join(*parts: Any) -> str:
-    return ".".join(str(part) for part in parts if part != "")
 
 
 def may_be_activation(path: str, value: Any) -> bool:
@@ -176,6 +172,8 @@ def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
                 raise InputError("batch has rows of unequal length. Pad them to one length.") from None
         if 0 in getattr(value, "shape", ())[:1]:
             raise InputError("batch is empty. Give it some examples.")
+        if hasattr(value, "dtype") and (value != value).any():
+            raise InputError("batch holds NaN. Give finite inputs.")
         return value
 
     if batch is None or isinstance(batch, str | Iterator) or type(batch).__name__ == "DataLoader":
@@ -186,15 +184,6 @@ def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(batch, Mapping):
         return (), {key: clean(value) for key, value in batch.items()}
     return tuple(map(clean, batch if isinstance(batch, tuple) else (batch,))), {}
-
-
-def main_output(leaves: list[Any]) -> int | None:
-    """The place of the first array with axes for examples and units, or failing that of the first at all.
-
-    Entries that are not floating-point arrays are given as None.
-    """
-    places = [i for i, leaf in enumerate(leaves) if leaf is not None]
-    return min(places, key=lambda i: -min(leaves[i].ndim, 2), default=None)
 
 
 def no_output() -> InputError:

@@ -10,7 +10,7 @@ import numpy as np
 from meanfield import advice, checks
 from meanfield.checks import Floats
 from meanfield.errors import InputError, MeanfieldWarning, warn
-from meanfield.frameworks.adapter import Adapter, Call, Tap, owner
+from meanfield.frameworks.adapter import MAX_SEED, Adapter, Call, Tap, owner
 from meanfield.frameworks.copies import redraw_copies
 from meanfield.frameworks.dispatch import adapter_for
 from meanfield.frameworks.laws import unit_kernel
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from meanfield.advice import Plan
 
 OUTPUT_Q = 0.5  # the head's mean square
-MAX_SEED = 2**32 - 1
 _STREAM = 0x6D66  # keeps these draws apart from data made with the same seed
 
 

@@ -76,7 +76,7 @@ class Experiment:
 
     def __init__(self, adapter: Adapter, names: frozenset[str]) -> None:
         self._adapter, self._names = adapter, names
-        self.tolerance = max(8 * adapter.epsilon(), 1e-6)
+        self.tolerance = max(8 * adapter.epsilon, 1e-6)
         self.tickets, self.names, self._sent, self._received = self._run(
             lambda ticket, shape: _noise([ticket], shape)
         )

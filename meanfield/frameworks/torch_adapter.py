@@ -16,23 +16,19 @@ from meanfield.activations import Activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.frameworks import adapter, torch_layers
-from meanfield.frameworks.adapter import ROOT, Adapter, Call, Shape, Survey, Tap, join
-from meanfield.frameworks.torch_state import borrowed, leaves, map_leaves, remember_attributes
+from meanfield.frameworks.adapter import ROOT, Adapter, Call, Shape, Survey, Tap
+from meanfield.frameworks.containers import join, main_array, map_leaves, replaced
+from meanfield.frameworks.torch_state import borrowed, remember_attributes
 
 
 def _main(value: Any) -> Tensor | None:
-    floats = [leaf for leaf in leaves(value) if torch.is_tensor(leaf) and leaf.is_floating_point()]
-    return None if (place := adapter.main_output(floats)) is None else floats[place]
+    return main_array(value, lambda leaf: torch.is_tensor(leaf) and leaf.is_floating_point())
 
 
 def _like(values: Floats, tensor: Tensor) -> Tensor:
     return torch.tensor(np.ascontiguousarray(values), dtype=tensor.dtype, device=tensor.device).reshape(
         tensor.shape
     )
-
-
-def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
-    return map_leaves(lambda leaf: new if leaf is old else leaf, value)
 
 
 class TorchAdapter(Adapter):
@@ -57,12 +53,6 @@ class TorchAdapter(Adapter):
     def numpy(self, array: Any) -> Floats:
         return array.detach().cpu().to(torch.float64, copy=True).numpy()
 
-    def epsilon(self) -> float:
-        dtypes = {parameter.dtype for parameter in self.parameters().values()} or {torch.float32}
-        if torch.is_autocast_enabled(device := next(self._inner.parameters(), torch.empty(0)).device.type):
-            dtypes.add(torch.get_autocast_dtype(device))
-        return max(torch.finfo(dtype).eps for dtype in dtypes)
-
     @torch.no_grad()
     def write(self, values: Mapping[str, Floats]) -> None:
         for name, value in values.items():
@@ -76,6 +66,7 @@ class TorchAdapter(Adapter):
                 self._overwrite(parts[1], np.where(magnitude > 0, value, 1))  # a zero direction is 0 / 0
             else:
                 self._overwrite(getattr(module, field), value)
+        torch.clear_autocast_cache()
 
     def _overwrite(self, parameter: Tensor, value: Floats) -> None:
         self._overwritten.append((parameter, parameter.to("cpu", copy=True)))
@@ -97,7 +88,7 @@ class TorchAdapter(Adapter):
     def _forward(self) -> Tensor:
         weight = next(iter(self.parameters().values()), torch.empty(0))
 
-        def fresh(value: Any) -> Any:
+        def fresh(_: str, value: Any) -> Any:
             if isinstance(value, np.ndarray) or adapter.is_instance(value, "jax", "Array"):
                 value = torch.from_numpy(np.array(value))
             if not torch.is_tensor(value):
@@ -121,11 +112,17 @@ class TorchAdapter(Adapter):
             affine = torch_layers.as_affine(path, module)
             survey.enter(Call(path or ROOT, torch_layers.kind(module), has_parameters, affine, drops))
 
+        def leave(module: nn.Module, _: Any, output: Any) -> None:
+            y = _main(output)
+            survey.leave(y, edits=0 if y is None else y._version)
+            if y is not None:
+                self.epsilon = max(self.epsilon, torch.finfo(y.dtype).eps)
+
         with borrowed(self._inner, self._seed), torch.no_grad(), adapter.running_on_batch():
             for path, module in self._inner.named_modules():
                 if "parametrizations" not in path.split("."):
                     module.register_forward_pre_hook(partial(enter, path))
-                    module.register_forward_hook(lambda _, __, y: survey.leave(_main(y)), always_call=True)
+                    module.register_forward_hook(leave, always_call=True)
             self._forward()
         return survey.top
 
@@ -146,7 +143,7 @@ class TorchAdapter(Adapter):
             if is_forward:  # a checkpointed block runs again on the way back
                 new = tap.forward(ticket, name, None if x is None else self.numpy(x), self.numpy(y))
                 if new is not None:
-                    return _replaced(output, y, _like(new, y))
+                    return replaced(output, y, _like(new, y))
             if cotangent is None:
                 return None
             # A node of its own, which frozen weights do not remove and in-place layers cannot reach.
@@ -154,7 +151,7 @@ class TorchAdapter(Adapter):
             if is_forward and node.requires_grad:
                 node.register_hook(partial(on_gradient, ticket))
                 sources.append(node)
-            return _replaced(output, y, node.clone())
+            return replaced(output, y, node.clone())
 
         with borrowed(self._inner, self._seed), torch.set_grad_enabled(cotangent is not None):
             for path, module in self._inner.named_modules():

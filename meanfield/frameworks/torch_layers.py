@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from meanfield.activations import Activation
-from meanfield.frameworks.adapter import Affine, join
+from meanfield.frameworks.adapter import Affine
+from meanfield.frameworks.containers import join
 from meanfield.frameworks.laws import swap_within_groups
 
 _AFFINE = (

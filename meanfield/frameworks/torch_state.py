@@ -1,48 +1,12 @@
 """Running a torch model and putting everything back afterwards."""
 
 import copy
-import dataclasses
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
-
-
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply a function inside tuples, lists, dicts and dataclasses. One that is unchanged is not copied."""
-    if isinstance(value, tuple | list):
-        parts = [map_leaves(function, part) for part in value]
-        if all(new is old for new, old in zip(parts, value, strict=True)):
-            return value
-        return getattr(value, "_make", type(value))(parts)
-    if isinstance(value, Mapping):
-        entries, store = dict(value), operator.setitem
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        entries, store = (
-            {f.name: getattr(value, f.name) for f in dataclasses.fields(value)},
-            object.__setattr__,
-        )
-    else:
-        return function(value)
-    changes = {key: new for key, old in entries.items() if (new := map_leaves(function, old)) is not old}
-    value = copy.copy(value) if changes else value
-    for key, new in changes.items():
-        store(value, key, new)
-    return value
-
-
-def leaves(value: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(note, value)
-    return found
 
 
 def remember_attributes(model: nn.Module) -> Callable[[], None]:

@@ -41,7 +41,9 @@ def summarise(
         spoilt_gain = jnp.isnan(gain.exponent).any(-1) | overflowed[:, None]
         overflowed = spoilt_gain[:, 0]
         dead |= (gain.values[:, 0] == 0).all(-1)
-        mean_gain = _mean_over_examples(gain, spoilt_gain)
+        means, exponent = _mean_over_examples(gain, spoilt_gain)
+        # Division by way of a reciprocal can leave the output's own gain a rounding error short of 1.
+        mean_gain = Scaled(means.at[:, -1].set(jnp.round(means[:, -1])), exponent)
         halfway_gain = jax.tree.map(lambda part: part[:, (part.shape[1] - 1) // 2], gain)
     one_minus_c, one_minus_token_c = jax.tree.map(
         lambda distance: jnp.where(spoilt, jnp.nan, jnp.where(distance > 2, 2, distance)), distances

@@ -16,9 +16,9 @@ import meanfield as mf
 BATCH = 3 * noise(64, 20)
 
 
-class Softsign(nn.Module):
+class Arctan(nn.Module):
     def forward(self, x):
-        return x / (1 + x.abs())
+        return x.atan()
 
 
 def test_gelu_at_depth_100_starts_small_and_is_scaled_back_up():
@@ -57,7 +57,7 @@ def test_missing_biases_are_listed():
         (lambda: stack(lambda: nn.LeakyReLU(0.2), 4), "leaky_relu(slope=0.2)"),
         (lambda: stack(lambda: nn.GELU("tanh"), 4), "gelu_tanh"),
         (lambda: stack(nn.ReLU6, 4), "relu6"),
-        (lambda: stack(Softsign, 4), "Softsign"),
+        (lambda: stack(Arctan, 4), "Arctan"),
         (lambda: stack(nn.Identity, 4), "linear"),
         (lambda: Inline(torch.tanh, 4), "tanh"),
         (lambda: Inline(lambda x: x * x.sigmoid(), 4), "silu"),

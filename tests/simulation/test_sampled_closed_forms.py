@@ -14,6 +14,7 @@ def test_a_linear_stack_is_a_product_of_chi_squares():
     assert stats.kstest(samples.q[:, 0] * 4 / 2, stats.chi2(4).cdf).pvalue > SIGNIFICANCE
     steps = np.diff(samples.log_q)
     assert stats.kstest(np.exp(steps).ravel() * 4 / 1.3, stats.chi2(4).cdf).pvalue > SIGNIFICANCE
+    assert (samples.grad_gain[:, -1] == 1).all()
     assert_mean(samples.grad_gain[:, :-1], 1.3 ** np.arange(5, 0, -1))
     centred = steps - (np.log(1.3 / 2) + special.digamma(2))
     assert_mean(centred[:, 1:] * centred[:, :-1], 0)  # every block draws its own weights

@@ -15,7 +15,8 @@ from meanfield.simulation.batches import check_result_size, progress_bar, run_ba
 from meanfield.simulation.layerwise import report_lost
 from meanfield.simulation.options import check_options
 from meanfield.simulation.spectra.graded import log_singular_values
-from meanfield.simulation.spectra.sampler import Factored, JacobianSampler, plan_jacobians
+from meanfield.simulation.spectra.jacobians import Factored
+from meanfield.simulation.spectra.sampler import JacobianSampler, plan_jacobians
 from meanfield.start import GaussianStart, check_start
 
 __all__ = ["SimulatedSpectrum", "simulate_spectrum"]

@@ -1,7 +1,7 @@
 """The compiled pass that multiplies up the Jacobians of a batch of draws, from the output backwards."""
 
 import math
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from meanfield.activations.base import Activation, jax_form
 from meanfield.simulation.explicit import ExplicitDense
 from meanfield.simulation.frames import orthonormal_columns
 from meanfield.simulation.nonlinearity import Nonlinearity
@@ -17,10 +16,18 @@ from meanfield.simulation.program import Pattern
 from meanfield.simulation.randomness import Randomness
 from meanfield.simulation.rules import Centre, Drop, Normalise
 from meanfield.simulation.scaled import ZERO, Scaled, values_at
+from meanfield.simulation.spectra.gates import slope_floor
 from meanfield.simulation.spectra.product import Product, begin, refactor
 from meanfield.simulation.step import Pullback, Step
 
-_SLOPE_PROBES = np.outer([-1, 1], np.geomspace(1, 1e4, 2000))
+
+class Factored(NamedTuple):
+    """Each diagonal block of J has the singular values of `diag(exp(log_scales)) @ triangle`."""
+
+    log_scales: Array  # [draws, blocks, size]
+    triangle: Array  # [draws, blocks, size, size]
+    is_resolved: Array  # [draws]
+    overflowed: Array  # [draws]
 
 
 class Factor(NamedTuple):
@@ -78,13 +85,15 @@ def pull_back(
 
 
 @jax.jit
-def settle(state: Product) -> Product:
+def finish(state: Product, output: Scaled) -> Factored:
     """Factor the last layer too, in case it was waiting for another."""
 
     def one(part: Product) -> Product:
         return refactor(part, jnp.full(part.frame.shape[1], abs(part.frame).max()), False)
 
-    return jax.vmap(jax.vmap(one))(state)
+    state = jax.vmap(jax.vmap(one))(state)
+    overflowed = jnp.isnan(output.exponent).any((1, 2)) | jnp.isnan(state.log_scales).any((1, 2))
+    return Factored(state.log_scales, state.triangle, state.is_resolved.all(1), overflowed)
 
 
 def _draw_factors(
@@ -121,9 +130,11 @@ def _extend(state: Product, factor: Factor, is_generic: bool, can_wait: bool) ->
         return Product(frame, log_scales, state.triangle, is_resolved)
 
     can_be_singular = factor.is_exact_projection
-    if isinstance(step, Nonlinearity) and slope_underflows(step.act):
-        is_lost = (unit_gains < np.finfo(float).tiny * 2**64) & (state.frame != 0).any(1)
-        is_resolved &= ~is_lost.any(-1)
+    if isinstance(step, Nonlinearity) and (floor := slope_floor(step.act)):
+        log_slopes = jnp.log(unit_gains / abs(probe[:, 0])) + math.log(2) * log2_size[:, None]
+        # Units beyond the number of live directions add nothing that is not negligible.
+        usable = ((log_slopes > math.log(floor)) & (state.frame != 0).any(1)).sum(-1)
+        is_resolved &= usable >= jnp.minimum((state.log_scales != -jnp.inf).sum(-1), units)
     elif isinstance(step, Nonlinearity | Drop):
         can_be_singular = not is_generic
     else:
@@ -134,7 +145,7 @@ def _extend(state: Product, factor: Factor, is_generic: bool, can_wait: bool) ->
         unit_gains = jnp.broadcast_to(size[:, None], unit_gains.shape)
         can_be_singular |= isinstance(step, ExplicitDense) and not (is_generic or _is_continuous_dense(step))
     extended = Product(frame, log_scales, state.triangle, is_resolved)
-    return jax.vmap(refactor, (0, 0, None))(extended, unit_gains, can_be_singular)
+    return jax.vmap(refactor, (0, 0, None))(extended, unit_gains, jnp.asarray(can_be_singular))
 
 
 def _pull(factor: Factor, frame: Array) -> tuple[Array, Array]:
@@ -151,12 +162,3 @@ def _pull(factor: Factor, frame: Array) -> tuple[Array, Array]:
 
 def _is_continuous_dense(step: Step) -> bool:
     return isinstance(step, ExplicitDense) and step.law != "rademacher"
-
-
-@lru_cache(maxsize=256)
-def slope_underflows(act: Activation) -> bool:
-    """Whether φ′ fades away, as tanh's does, so that a computed zero is not an exact one."""
-    with jax.ensure_compile_time_eval():
-        points = jnp.asarray(_SLOPE_PROBES)
-        slopes = abs(np.asarray(jax.jvp(jax_form(act), (points,), (jnp.ones_like(points),))[1]))
-    return bool(((slopes > 0) & (slopes < 1e-12 * np.nanmax(slopes))).any())

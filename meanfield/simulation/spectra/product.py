@@ -8,6 +8,7 @@ conditioned without any pivoting of columns.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
@@ -29,6 +30,7 @@ def begin(frame: Array) -> Product:
     return Product(frame, jnp.zeros(count, frame.dtype), jnp.eye(count, dtype=frame.dtype), jnp.array(True))
 
 
+@jax.jit  # so that layers of one shape share a trace
 def refactor(state: Product, unit_gains: Array, can_be_singular: Array | bool) -> Product:
     """Make the frame orthonormal again after a factor has acted on it.
 

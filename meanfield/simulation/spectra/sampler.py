@@ -1,12 +1,10 @@
 """A network whose Jacobian is sampled a batch of draws at a time."""
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from meanfield.activations import Activation
 from meanfield.errors import InputError
@@ -17,19 +15,11 @@ from meanfield.simulation.options import Options
 from meanfield.simulation.program import dense_layers, distinct_blocks
 from meanfield.simulation.randomness import seed_words
 from meanfield.simulation.sampler import Sampler
-from meanfield.simulation.spectra.jacobians import pull_back, random_frames, settle
+from meanfield.simulation.spectra.gates import with_precise_slopes
+from meanfield.simulation.spectra.jacobians import finish, pull_back, random_frames
 from meanfield.start import GaussianStart
 
 _COPIES = 8  # a generous count of the temporaries that the compiler keeps of each array
-
-
-class Factored(NamedTuple):
-    """Each diagonal block of J has the singular values of `diag(exp(log_scales)) @ triangle`."""
-
-    log_scales: Array  # [draws, blocks, size]
-    triangle: Array  # [draws, blocks, size, size]
-    is_resolved: Array  # [draws]
-    overflowed: Array  # [draws]
 
 
 class JacobianSampler(Sampler):
@@ -62,12 +52,10 @@ class JacobianSampler(Sampler):
                 inputs.pop(),
                 numbers,
                 np.uint32(first),
-                pattern=pattern,
+                pattern=with_precise_slopes(pattern),
                 is_generic=self._is_generic,
             )
-        state = settle(state)
-        overflowed = jnp.isnan(x.exponent).any((1, 2)) | jnp.isnan(state.log_scales).any((1, 2))
-        return Factored(state.log_scales, state.triangle, state.is_resolved.all(1), overflowed)
+        return finish(state, x)
 
 
 def _diagonal_blocks(net: Network) -> tuple[int, int]:

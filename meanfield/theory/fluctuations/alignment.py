@@ -34,7 +34,7 @@ class _Places:
 
 
 def alignment_effect(rules: Sequence[Rule], widths: Sequence[int], laws: Sequence[Law]) -> Floats:
-    """The change in the mean and in the variance of the log gain from each point of the chain, as two rows."""
+    """The change in the mean and variance of the log gain from each point of the chain, as two rows."""
     count = min(_MOST_PATHS, _MOST_STORED // len(laws))
     random = np.random.default_rng(0)
     positions, scores = _sample_paths(rules, laws, count, random)

@@ -91,7 +91,7 @@ def _noise_from_moments(var: Floats, third: Floats) -> LogNoise:
     var = np.maximum(var, _TINY)
     bounded = np.minimum(var, 4)
     lean = (third / var).clip(-1, 1 + 2 * bounded)
-    log_var = zeta(2, 1 / bounded) * np.exp((2 * bounded - lean).clip(-0.5, 0.5))
+    log_var = zeta(2, 1 / bounded) / (1 - (2 * bounded - lean).clip(-0.5, 0.4))
     log_third = (log_var * (lean - 3 * bounded)).clip(-2 * log_var**1.5, 2 * log_var**1.5)
     return LogNoise(-log_var / 2 - log_third / 6, log_var, log_third)
 
@@ -99,7 +99,7 @@ def _noise_from_moments(var: Floats, third: Floats) -> LogNoise:
 def _layer_average(
     var: Floats, lag: Floats, third: Floats, bend: Floats, width: int
 ) -> tuple[Floats, LogNoise]:
-    """The shift in the log of a mean over units on a sphere, and its noise. Exact in `var` for a rectifier."""
+    """The shift in the log of a mean over units that lie on a sphere, and its noise."""
     shift = -(bend / (width + 2)).clip(-0.5, 0.5)
     size = width + (lag / np.maximum(var, _TINY)).clip(-width / 4, 4 * width)
     return shift, _noise_from_moments(var / size * np.exp(-2 * shift), third / (size * (size + 2)))

@@ -26,7 +26,7 @@ def required_width(
     weights: str = "gaussian",
     q0: float = 1,
 ) -> int:
-    """The smallest width of `mlp` at which nine seeds in ten have a gradient within `factor` of the typical one.
+    """The smallest width of `mlp` that keeps nine seeds in ten within `factor` of the typical gradient.
 
     The gradient is its norm at layer 0, `sqrt(grad_gain[0])`, for one input. With σ the standard deviation
     of its log across seeds, the condition is `1.645 σ <= log(factor)`. That is nine in ten, between the

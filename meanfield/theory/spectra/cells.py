@@ -74,7 +74,7 @@ def slope_cells(tables: Integrals, log_q: float, step: float) -> Cells:
 def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) -> list[Cells]:
     grid = _fine_grid(shape, sigma, step)
     turns = turning_points(shape.slope, grid, 1e3 * shape.precision)
-    grid = np.union1d(grid, turns[:, None] + mirrored(min(sigma, 1) * step * 0.8 ** np.arange(40)))
+    grid = np.union1d(grid, turns[:, None] + min(sigma, 1) * step * mirrored([0, *0.8 ** np.arange(40)]))
     low, high = grid[:-1], grid[1:]
     middle = (low + high)[:, None] / 2
     is_curved = ~((middle > flats.low) & (middle < flats.high)).any(axis=1)
@@ -82,7 +82,8 @@ def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) 
         return []
     low, high = low[is_curved], high[is_curved]
     ends = shape.slope(low + (high - low) * np.array([[1e-6], [1 - 1e-6]]))
-    floor = (_LEAST_SLOPE * abs(ends).max()) ** 2
+    # A slope that has cancelled to zero joins the smallest that has not.
+    floor = max(_LEAST_SLOPE * abs(ends).max(), np.min(abs(ends), where=ends != 0, initial=np.inf)) ** 2
 
     def sample(low: Floats, high: Floats) -> tuple[Floats, Floats]:
         nodes, weights = gauss_legendre(3)

@@ -160,13 +160,15 @@ class Level:
         # Two equations in the changes of the two logits: a × identity + b × branch = -miss - c × whole.
         miss_1 = log_square + branch_log_y - 2 * np.log(branch_rest)
         a_1, b_1 = log_square_slope, branch.fall / branch.above - branch.fall / branch_rest + within.slope
-        # The counts add up. Of the two ways to say so, take the one that does not cancel.
-        is_high = abs(whole.above) < abs(identity.below)
-        left = np.where(is_high, identity.above, rest) + branch.above
-        right = np.where(is_high, whole.above, identity.below)
-        miss_2, b_2 = np.log(left / right), -branch.fall / left
-        a_2 = -identity.fall / np.where(is_high, left, right)
-        c_2 = whole.fall / np.where(is_high, right, left)
+        # The counts add up. Of the three ways to write that as a sum, the smallest keeps the most digits.
+        totals = np.array([whole.above, identity.below, branch_rest])
+        form = abs(totals).argmin(axis=0)
+        left = np.choose(form, [identity.above + branch.above, rest + branch.above, rest + identity.above])
+        right = np.choose(form, totals)
+        miss_2 = np.log(left / right)
+        a_2 = -identity.fall / np.where(form == 1, right, left)
+        b_2 = -branch.fall / np.where(form == 2, right, left)
+        c_2 = whole.fall / np.where(form == 0, right, left)
 
         determinant = a_1 * b_2 - a_2 * b_1
         identity_offset, identity_gain = (b_1 * miss_2 - b_2 * miss_1) / determinant, b_1 * c_2 / determinant

@@ -1,0 +1,81 @@
+"""Which of a model's modules to show: its repeated blocks, or those asked for."""
+
+from collections import Counter
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from meanfield import checks
+from meanfield.errors import InputError
+from meanfield.frameworks.adapter import Call
+
+
+def _parts(call: Call) -> list[Call]:
+    return [child for child in call.children if child.has_parameters]
+
+
+def _layers(call: Call) -> list[Call]:
+    """The innermost calls with parameters."""
+    return [layer for part in _parts(call) for layer in _layers(part)] or [call]
+
+
+def _is_container(call: Call) -> bool:
+    """Whether it only strings blocks together, as a ResNet's stage does."""
+    parts = _parts(call)
+    repeats = max(Counter(part.kind for part in parts if _parts(part)).values(), default=0)
+    ends_on_block = call.is_relay and bool(_parts(call.children[-1]))
+    is_long_chain = call.is_relay and sum(bool(part.affine) for part in parts) > 8
+    return repeats >= 4 or is_long_chain or (ends_on_block and (repeats >= 2 or len(parts) == 1))
+
+
+def _outermost_blocks(call: Call, repeated: set[str], total: int) -> Iterator[Call]:
+    for part in filter(_parts, _parts(call)):
+        if part.kind in repeated and 2 * len(_layers(part)) <= total and not _is_container(part):
+            yield part
+        else:
+            yield from _outermost_blocks(part, repeated, total)
+
+
+def repeated_blocks(top: Call) -> list[Call]:
+    """The outermost repeated modules, if they hold half of the model's layers; otherwise the layers."""
+    layers = _layers(top)
+    repeated = {kind for kind, times in Counter(call.kind for call in top.walk()).items() if times > 1}
+    found = list(_outermost_blocks(top, repeated, len(layers)))
+    counts = Counter(block.kind for block in found)
+    for least in (3, 2):  # a stem and a head may share a class
+        blocks = [block for block in found if counts[block.kind] >= least]
+        if 2 * sum(len(_layers(block)) for block in blocks) >= len(layers):
+            return blocks
+    if len(linear := [layer for layer in layers if layer.affine]) > 1 and 4 * len(linear) >= len(layers):
+        return linear
+    return layers if _parts(top) else top.children[0].children or top.children
+
+
+def named_blocks(top: Call, patterns: Any) -> list[Call]:
+    """The outermost calls whose path or class matches each pattern."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if (
+        not isinstance(patterns, list | tuple)
+        or not patterns
+        or not all(isinstance(p, str) for p in patterns)
+    ):
+        raise InputError("blocks must be a name or a list of them, such as 'layers.*' or 'Linear'.")
+
+    def matches(call: Call, pattern: str) -> Iterator[Call]:
+        for child in call.children:
+            if fnmatchcase(child.name, pattern) or child.kind.lower() == pattern.lower():
+                yield child
+            else:
+                yield from matches(child, pattern)
+
+    blocks = []
+    for pattern in patterns:
+        if not (found := list(matches(top, pattern))):
+            hint = checks.suggestion(
+                pattern[:200], {word for call in top.walk() for word in (call.name, call.kind)}
+            )
+            raise InputError(
+                f"blocks: no module that runs on this batch has the name or class {pattern!r}.{hint}"
+            )
+        blocks += found
+    return blocks

@@ -1,0 +1,35 @@
+"""Flax's linear layers, which linen and NNX lay out alike: [*taps, inputs / groups, outputs]."""
+
+from typing import Any
+
+import numpy as np
+
+from meanfield.frameworks.adapter import Affine, Shape
+from meanfield.frameworks.containers import join
+
+
+def flax_affine(path: str, module: Any, shapes: dict[str, Shape]) -> Affine | None:
+    weight, bias = join(path, "kernel"), join(path, "bias")
+    rank = np.size(getattr(module, "kernel_size", ()))
+    is_thinned = getattr(module, "mask", None) is not None or np.any(
+        np.array(getattr(module, "input_dilation", 1) or 1) != 1
+    )
+    if is_thinned or len(shape := shapes.get(weight, ())) - rank not in (2, 3):
+        return None
+    is_transposed, is_swapped = (
+        hasattr(module, "transpose_kernel"),
+        getattr(module, "transpose_kernel", False),
+    )
+    inputs, outputs = shape[:-3:-1] if is_swapped else shape[-2:]
+    groups = getattr(module, "feature_group_count", 1)
+    return Affine(
+        inputs * groups,
+        outputs,
+        weight,
+        bias if bias in shapes else None,
+        arrange=lambda kernel: np.moveaxis(kernel, (0, 1), (-2, -1) if is_swapped else (-1, -2)),
+        taps=shape[-2 - rank : -2],
+        groups=groups,
+        spread=tuple(np.broadcast_to(module.strides or 1, rank).tolist()) if is_transposed else (),
+        stacked=shape[0] if len(shape) - rank == 3 else 0,
+    )

@@ -1,0 +1,95 @@
+"""The adapter for Flax linen. It makes new variables, and a new module if the activation changes."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+from flax import linen
+
+from meanfield.activations import Activation
+from meanfield.checks import Floats
+from meanfield.errors import InputError
+from meanfield.frameworks.adapter import Affine, Shape, may_be_activation
+from meanfield.frameworks.containers import join, leaves, map_leaves
+from meanfield.frameworks.flax_layers import flax_affine
+from meanfield.frameworks.jax_adapter import Around, JaxAdapter, Leaf, call_in_mode, is_float, like, mode_of
+
+_AFFINE = (linen.Dense, linen.Conv, linen.ConvTranspose)
+
+
+def _natural(name: str) -> list[Any]:
+    """An order in which Dense_2 comes before Dense_10."""
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+class LinenAdapter(JaxAdapter):
+    def __init__(self, model: linen.Module, batch: Any, variables: Any, seed: int) -> None:
+        if variables is None and model.scope is not None:
+            model, variables = model.unbind()
+        if not isinstance(variables, Mapping):
+            raise InputError("A linen module needs its variables. Pass variables=model.init(key, batch).")
+        super().__init__(model, batch, variables, seed)
+        self._is_bare = "params" not in variables
+
+    def _name(self, path: Any) -> str | None:
+        """A parameter's path, without its collection or any box around it."""
+        keys = [entry.key for entry in path if isinstance(entry, jax.tree_util.DictKey)]
+        return join(*keys) if self._is_bare else join(*keys[1:]) if keys[0] == "params" else None
+
+    def parameters(self) -> dict[str, Any]:
+        found = {
+            name: Leaf(array)
+            for path, array in jax.tree.leaves_with_path(self.variables)
+            if (name := self._name(path)) and is_float(array)
+        }
+        return {name: found[name] for name in sorted(found, key=_natural)}
+
+    def write(self, values: Mapping[str, Floats]) -> None:
+        self.variables = jax.tree.map_with_path(
+            lambda path, old: like(values[name], old) if (name := self._name(path) or "") in values else old,
+            self.variables,
+        )
+
+    def state(self) -> Any:
+        return {"params": self.variables} if self._is_bare else self.variables
+
+    def apply(self, state: Any, inputs: dict[str, Any], names: Collection[str] | None, around: Around) -> Any:
+        running: list[Any] = [None]
+
+        def interceptor(call: Any, positional: Any, keywords: Any, context: Any) -> Any:
+            module = context.module
+            # A lifted module, as from `scan` or `remat`, passes the call on to the real one at the same path.
+            is_lifted = type(module).__module__.startswith("flax.linen.transforms")
+            if (
+                context.method_name != "__call__"
+                or module.scope is None
+                or is_lifted
+                or module is running[-1]
+            ):
+                return call(*positional, **keywords)
+            for flag in mode_of(module):
+                object.__setattr__(module, flag, None)  # linen refuses a flag that is given twice
+            running.append(module)
+            try:
+                path = join(*module.path)
+                return around(
+                    path, module, lambda *a, **k: call_in_mode(module, call, a, k), positional, keywords
+                )
+            finally:
+                running.pop()
+
+        positional, keywords = self.filled(inputs)
+        keywords = {"rngs": jax.random.key(self._seed), **keywords, "mutable": True}
+        with linen.intercept_methods(interceptor):
+            return self.model.apply(state, *positional, **keywords)[0]
+
+    def affine(self, path: str, module: Any, shapes: dict[str, Shape]) -> Affine | None:
+        return flax_affine(path, module, shapes) if type(module) in _AFFINE else None
+
+    def functions(self) -> dict[str, Any]:
+        return {path: value for path, value in leaves(self.model).items() if may_be_activation(path, value)}
+
+    def swap(self, paths: Collection[str], act: Activation) -> None:
+        self.model = map_leaves(lambda path, value: act if path in paths else value, self.model)
+        self.forget_programs()

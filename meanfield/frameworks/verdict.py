@@ -1,0 +1,71 @@
+"""From a probe's measurements to findings."""
+
+import math
+
+import numpy as np
+
+from meanfield.advice.findings import Finding, grade
+from meanfield.checks import Floats
+from meanfield.frameworks.adapter import Adapter
+from meanfield.frameworks.copies import find_copies
+from meanfield.frameworks.measures import Reading
+
+
+def has_zeroed_weights(adapter: Adapter) -> bool:
+    """Whether some matrix or scale starts at zero, which blocks gradients on purpose."""
+    return any(
+        name.rpartition(".")[2] not in ("b", "beta")
+        and "bias" not in name
+        and not adapter.numpy(parameter).any()
+        for name, parameter in adapter.parameters().items()
+    )
+
+
+def graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) -> tuple[Finding, ...]:
+    """Compare the last of these blocks with the first."""
+    q = np.array([reading.q for reading in readings])
+    live = [reading for reading in readings if reading.q != 0 or not zeros_are_meant] or readings
+    if not np.isfinite(q).all():
+        return (_overflow(readings[int(np.argmin(np.isfinite(q)))].name),)
+    if not q[0] and not zeros_are_meant:
+        return (_silence(readings[0].name),)
+    gains = gains[gains != 0] if zeros_are_meant else gains
+    # A gradient of NaN behind finite outputs has overflowed.
+    gains = np.where(np.isnan(gains), np.inf, gains)
+    first, last = live[0], live[-1]
+    with np.errstate(all="ignore"):
+        log_gain = np.log(gains[0]) - np.log(gains[-1]) if len(gains) else math.nan
+        log_q_ratio = np.log(last.q) - np.log(first.q)
+    tokens = [reading.one_minus_token_c for reading in live if not math.isnan(reading.one_minus_token_c)]
+    return grade(
+        log_grad_gain=float(log_gain),
+        log_q_ratio=float(log_q_ratio),
+        one_minus_c=last.one_minus_c,
+        one_minus_c0=first.one_minus_c,
+        one_minus_token_c=tokens[-1] if tokens else math.nan,
+        one_minus_token_c0=tokens[0] if tokens else math.nan,
+    )
+
+
+def _overflow(name: str) -> Finding:
+    cause = f"The output of {name} is infinite or NaN."
+    fix = "Lower the weight variance, or normalise. Check too that no example is masked out entirely."
+    return Finding("unstable_variance", cause, fix, math.inf, "high")
+
+
+def _silence(name: str) -> Finding:
+    return Finding(
+        "unstable_variance", f"The output of {name} is zero.", "Check the batch for zeros.", 0.0, "high"
+    )
+
+
+def identical_layers(adapter: Adapter) -> tuple[Finding, ...]:
+    if not (copies := {part.layer: original.layer for part, original in find_copies(adapter).items()}):
+        return ()
+    layer, original = next(iter(copies.items()))
+    count = (
+        f"{len(copies)} layers start as copies of others" if len(copies) > 1 else "1 layer starts as a copy"
+    )
+    cause = f"{count}, such as {layer} of {original}. Their effects add up instead of averaging out."
+    fix = "Give each its own random weights, as initialize does."
+    return (Finding("identical_layers", cause, fix, float(len(copies)), "medium"),)
