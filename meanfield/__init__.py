@@ -25,6 +25,7 @@ from meanfield.theory.propagation import Propagation, propagate
 if TYPE_CHECKING:
     from meanfield import symbolic
     from meanfield.advice import Diagnosis, Finding, Plan, diagnose, recommend, shape_activation
+    from meanfield.bands import Band
     from meanfield.comparison import Comparison, Match, compare
     from meanfield.frameworks import Initialization, Probe, initialize, probe
     from meanfield.simulation import SimulatedPhaseDiagram, Simulation, simulate, simulate_phase_diagram
@@ -36,6 +37,7 @@ __all__ = [
     "AccuracyWarning",
     "Activation",
     "Attention",
+    "Band",
     "Comparison",
     "CriticalPoint",
     "Dense",
@@ -96,6 +98,7 @@ __all__ = [
 
 # These modules are heavy, so they are imported on first use.
 _HOMES = {
+    "bands": ("Band",),
     "comparison": ("Comparison", "Match", "compare"),
     "simulation": ("SimulatedPhaseDiagram", "Simulation", "simulate", "simulate_phase_diagram"),
     "simulation.spectra": ("SimulatedSpectrum", "simulate_spectrum"),

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from meanfield import checks
+from meanfield.bands import Band, match_band, predicted_laws
 from meanfield.checks import Floats
 from meanfield.layers import Attention, Block, Dense, LayerNorm, Residual, RMSNorm
 from meanfield.network import Network
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 _FALSE_ALARMS = 1e-4
 _PER_INVERSE_WIDTH = 2
 _PER_SAMPLING_ERROR = 5
+_SECOND_ORDER = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,7 +38,8 @@ class Match(Result):
         mismatch: the draws' mean log, less the theory's log.
         allowance: how large `mismatch` may be, from sampling error and finite width.
         unresolved: 1 - c is below the dtype's rounding floor, so the layer is not judged.
-        agrees: the mismatch is within the allowance, or there is nothing to judge.
+        agrees: the mismatch is within the allowance and the band agrees, or there is nothing to judge.
+        band: one input's spread beside `finite_width`'s prediction; None where that is not validated.
     """
 
     theory: Floats
@@ -49,6 +52,7 @@ class Match(Result):
     allowance: Floats
     unresolved: NDArray[np.bool_]
     agrees: NDArray[np.bool_]
+    band: Band | None
     _logs: dict[str, Floats]  # of the first six, which stay right where those overflow
 
 
@@ -76,7 +80,8 @@ class Comparison(Result):
         t × standard error  +  variance of the log  +  2 Σ 1/n  +  5 × the theory's sampling error
 
     The two middle terms are the finite-width term. The sum runs over the layers that the signal has passed,
-    and t is set so that chance alone fails one comparison in 10,000.
+    and t is set so that chance alone fails one comparison in 10,000. Where `finite_width` is validated, the
+    spread of q and of the gradient gain must also match its prediction.
     """
 
     network: Network
@@ -96,6 +101,10 @@ class Comparison(Result):
         """Dead draws are left out, unless the theory's network is dead too."""
         is_dead = np.isneginf(self.theory.log_q).any() or np.isneginf(self.theory.log_grad_gain).any()
         return ~(self.samples.overflowed | (self.samples.dead & ~is_dead))
+
+    @cached_property
+    def _predicted_laws(self) -> dict[str, tuple[Floats, Floats]]:
+        return predicted_laws(self.network, float(self.theory.q[0])) if self.samples._one_input else {}
 
     @cached_property
     def matches(self) -> dict[str, Match]:
@@ -135,18 +144,26 @@ class Comparison(Result):
         count = is_finite.sum(axis=0)
         centre = np.sum(samples, axis=0, where=is_finite) / count
         variance = np.sum((samples - centre) ** 2, axis=0, where=is_finite) / (count - 1)
-        t = -stdtrit(max(draws - 1, 1), _FALSE_ALARMS / (2 * len(QUANTITIES) * len(theory)))
+        false_alarms = _FALSE_ALARMS / (len(QUANTITIES) * len(theory))
+        t = -stdtrit(max(draws - 1, 1), false_alarms / 2)
         allowance = t * np.sqrt(variance / count) + variance + _PER_INVERSE_WIDTH * passed
         allowance += _PER_SAMPLING_ERROR * self.theory.sampling_error
         floor = np.log(self.samples.one_minus_c_floor) if name.startswith("one_minus") else -np.inf
         unresolved = np.minimum(theory, logs["low"]) < floor
         is_moot = unresolved | np.isnan(theory) | (np.isneginf(theory) & (count == 0))
+        agrees, band = abs(centre - theory) <= allowance, None
+        if name in self._predicted_laws:
+            slack = _SECOND_ORDER * passed / min(net.widths) + self.samples.one_minus_c_floor
+            one_input = self.samples._one_input[name][self._kept]
+            band = match_band(one_input, *self._predicted_laws[name], slack=slack, false_alarms=false_alarms)
+            agrees &= band.agrees
         return Match(
             **{key: np.exp(value) for key, value in logs.items()},
             mismatch=centre - theory,
             allowance=allowance,
             unresolved=unresolved,
-            agrees=is_moot | (abs(centre - theory) <= allowance),
+            agrees=is_moot | agrees,
+            band=band,
             _logs=logs,
         )
 
@@ -181,6 +198,8 @@ class Comparison(Result):
             }
             for n in sorted(shown):
                 note = "unresolved" if match.unresolved[n] else "" if match.agrees[n] else "differs"
+                if note == "differs" and abs(match.mismatch[n]) <= match.allowance[n]:
+                    note = "spread differs"
                 values = [
                     format_log(logs[n], 2 if key == "stderr" else 4) for key, logs in match._logs.items()
                 ]

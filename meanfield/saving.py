@@ -8,10 +8,11 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.theory.diagram import PhaseDiagram
 from meanfield.theory.fixed_points import FixedPoint
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from meanfield.boundary_check import BoundaryCheck
+    from meanfield.simulation import SimulatedPhaseDiagram
 
 FORMAT_VERSION = 1
 FIGURE_SUFFIXES = (".png", ".svg", ".pdf")
@@ -82,37 +84,47 @@ def _measurements(diagram: PhaseDiagram, check: "BoundaryCheck | None") -> dict[
     }
 
 
-def _write_csv(
-    diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"], path: Path
-) -> None:
+class _Table(NamedTuple):
+    weight_var: Floats
+    bias_var: Floats
+    grids: dict[str, Any]
+    curves: dict[str, Any]  # a value for each bias
+    settings: dict[str, Any]
+
+
+def _write_csv(tables: Sequence[_Table], path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        for number, (diagram, check) in enumerate(zip(diagrams, checks, strict=True)):
-            curves = {name: getattr(diagram, name) for name in _CURVES} | _measurements(diagram, check)
-            columns: dict[str, Any] = {
-                "weight_var": diagram.weight_var,
-                "bias_var": diagram.bias_var[:, None],
-            }
-            columns |= {name: getattr(diagram, name) for name in _GRIDS}
-            columns |= {name: values[:, None] for name, values in curves.items()}
-            columns |= _settings(diagram) | {"format_version": FORMAT_VERSION}
+        for number, table in enumerate(tables):
+            columns = {"weight_var": table.weight_var, "bias_var": table.bias_var[:, None], **table.grids}
+            columns |= {name: values[:, None] for name, values in table.curves.items()}
+            columns |= table.settings | {"format_version": FORMAT_VERSION}
             if number == 0:
                 writer.writerow(columns)
             grids = np.broadcast_arrays(*columns.values())
-            for row in range(len(diagram.bias_var)):
+            for row in range(len(table.bias_var)):
                 writer.writerows(zip(*(grid[row].tolist() for grid in grids), strict=True))
 
 
-def _write_npz(
-    diagrams: Sequence[PhaseDiagram], checks: Sequence["BoundaryCheck | None"], path: Path
-) -> None:
+def _write_npz(tables: Sequence[_Table], path: Path) -> None:
     arrays: dict[str, Any] = {"format_version": FORMAT_VERSION}
-    for diagram, check in zip(diagrams, checks, strict=True):
-        fields = {name: getattr(diagram, name) for name in ("weight_var", "bias_var", *_GRIDS, *_CURVES)}
-        fields |= _settings(diagram) | _measurements(diagram, check)
-        prefix = f"{fields['activation']}/" if len(diagrams) > 1 else ""
+    for table in tables:
+        fields = {"weight_var": table.weight_var, "bias_var": table.bias_var}
+        fields |= table.grids | table.curves | table.settings
+        prefix = f"{fields['activation']}/" if len(tables) > 1 else ""
         arrays |= {prefix + name: value for name, value in fields.items()}
     np.savez(path, **arrays)
+
+
+def _save_tables(tables: Sequence[_Table], path: Path) -> None:
+    with _replacing(path) as draft:
+        (_write_csv if draft.suffix == ".csv" else _write_npz)(tables, draft)
+
+
+def _predicted_table(diagram: PhaseDiagram, check: "BoundaryCheck | None") -> _Table:
+    grids, curves = ({name: getattr(diagram, name) for name in names} for names in (_GRIDS, _CURVES))
+    curves |= _measurements(diagram, check)
+    return _Table(diagram.weight_var, diagram.bias_var, grids, curves, _settings(diagram))
 
 
 def save_diagrams(
@@ -126,8 +138,23 @@ def save_diagrams(
 
         save_figure(diagram_figure(diagrams, checks), path)
     else:
-        with _replacing(path) as draft:
-            (_write_csv if draft.suffix == ".csv" else _write_npz)(diagrams, checks, draft)
+        _save_tables([_predicted_table(*pair) for pair in zip(diagrams, checks, strict=True)], path)
+
+
+def save_simulated_diagram(diagram: "SimulatedPhaseDiagram", path: str | os.PathLike[str]) -> None:
+    path = check_output(path, DIAGRAM_SUFFIXES)
+    if path.suffix.lower() in FIGURE_SUFFIXES:
+        from matplotlib.figure import Figure
+
+        save_figure(diagram.plot(Figure(layout="constrained").subplots()).figure, path)
+        return
+    fields = dataclasses.asdict(diagram)
+    fields["seed"] = str(diagram.seed)  # it may not fit any of NumPy's integers
+    axes = fields.pop("weight_var"), fields.pop("bias_var")
+    grids, curves, settings = (
+        {name: value for name, value in fields.items() if np.ndim(value) == rank} for rank in (2, 1, 0)
+    )
+    _save_tables([_Table(*axes, grids, curves, settings)], path)
 
 
 def to_xarray(diagram: PhaseDiagram) -> Any:

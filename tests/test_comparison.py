@@ -41,6 +41,26 @@ def test_the_wrong_theory_does_not_agree(tanh, wrong):
     assert "differs" in repr(mixed)
 
 
+def test_the_predicted_band_holds_nine_networks_in_ten(tanh):
+    for name in ("q", "grad_gain"):
+        band, values = tanh.matches[name].band, np.exp(tanh.samples._one_input[name])[:, 1:-1]
+        inside = ((band.predicted_low[1:-1] < values) & (values < band.predicted_high[1:-1])).mean(axis=0)
+        assert inside == approx(0.9, abs=4 * np.sqrt(0.09 / 1000))
+    assert tanh.matches["one_minus_c"].band is None
+    lines = tanh.plot(Figure().subplots(), quantity="grad_gain").lines
+    assert [line.get_ydata() for line in lines if line.get_linestyle() == "--"] == [
+        approx(band.predicted_high),
+        approx(band.predicted_low),
+    ]
+
+
+@pytest.mark.parametrize("wrong", [plain(width=256), plain(width=1024), plain(weights="orthogonal")])
+def test_the_right_mean_with_the_wrong_spread_does_not_agree(tanh, wrong):
+    mixed = dataclasses.replace(tanh, network=wrong)
+    assert not mixed.agrees
+    assert "spread differs" in repr(mixed)
+
+
 @pytest.mark.filterwarnings("ignore::meanfield.LostDrawsWarning")
 def test_autodiff_s_zero_gradient_for_a_jump_does_not_agree():
     assert not mf.compare(plain("sign", depth=2), draws=50).agrees

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from meanfield.cli import advice, networks, solvers, spectra
+from meanfield.cli import advice, networks, solvers, spectra, sweep
 from meanfield.errors import InputError, NoAnswerError
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (*solvers.COMMANDS, *networks.COMMANDS, *spectra.COMMANDS, *advice.COMMANDS):
+for command in (*solvers.COMMANDS, *networks.COMMANDS, *sweep.COMMANDS, *spectra.COMMANDS, *advice.COMMANDS):
     app.command()(command)
 
 

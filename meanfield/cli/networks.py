@@ -9,7 +9,7 @@ from typer import Option
 
 import meanfield as mf
 from meanfield.checks import squash
-from meanfield.cli.options import Figure, Json, Seed, emit, load_array
+from meanfield.cli.options import Device, Dtype, Figure, Json, Seed, emit, load_array
 from meanfield.cli.stacks import Count, NetworkFlags, Number, takes_network
 from meanfield.results import format_log, format_table
 from meanfield.saving import FIGURE_SUFFIXES, check_output, save_figure
@@ -43,8 +43,8 @@ def compare(
     seed: Seed = 0,
     gradients: Annotated[bool, Option(help="Run the backward pass.")] = True,
     method: Annotated[str, Option(help="auto, weight_free or weights.")] = "auto",
-    dtype: Annotated[str, Option(help="float32 or float64.")] = "float32",
-    device: Annotated[str | None, Option(help="Such as cpu or gpu:1; JAX's default otherwise.")] = None,
+    dtype: Dtype = "float32",
+    device: Device = None,
     output: Figure = None,
     as_json: Json = False,
 ) -> None:

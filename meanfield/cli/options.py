@@ -21,6 +21,8 @@ BiasVar = Annotated[float, Option(help="The variance of each bias.")]
 Q0 = Annotated[float, Option(help="The variance at layer 0.")]
 Rate = Annotated[float, Option(help="The fraction of units dropped.")]
 Seed = Annotated[int, Option(help="The same seed gives the same networks.")]
+Dtype = Annotated[str, Option(help="float32 or float64.")]
+Device = Annotated[str | None, Option(help="Such as cpu or gpu:1; all of JAX's devices otherwise.")]
 Json = Annotated[bool, Option("--json", help="Print strict JSON, and nothing else, on stdout.")]
 Figure = Annotated[Path | None, Option("--output", "-o", help="Write a figure: .png, .svg or .pdf.")]
 
@@ -29,7 +31,7 @@ def emit(data: dict[str, Any], text: str, as_json: bool) -> None:
     print(json.dumps(plain({"format_version": FORMAT_VERSION, **data}), allow_nan=False) if as_json else text)
 
 
-def parse_axis(flag: str, text: str | None) -> Floats | None:
+def parse_axis(flag: str, text: str | None, count: int = 301) -> Floats | None:
     """LOW:HIGH, LOW:HIGH:COUNT, or values with commas between them."""
     if text is None:
         return None
@@ -44,7 +46,9 @@ def parse_axis(flag: str, text: str | None) -> Floats | None:
     if ":" not in text:
         return checks.axis(flag, numbers)
     low, high = checks.variances(flag, numbers[:2])
-    return np.linspace(low, high, checks.count(f"{flag}'s count", [*numbers, 301][2], limit=checks.MAX_CELLS))
+    return np.linspace(
+        low, high, checks.count(f"{flag}'s count", [*numbers, count][2], limit=checks.MAX_CELLS)
+    )
 
 
 def load_array(flag: str, path: Path) -> Any:

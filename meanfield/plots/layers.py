@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from meanfield.simulation import Simulation
     from meanfield.theory.propagation import Propagation
 
-Series = Mapping[str, Floats]  # logs of any of: theory, mean, stderr, median, low, high
+Series = Mapping[str, Floats]  # logs of any of: theory, mean, stderr, median, low, high, predicted_…
 
 _NAMES = {
     "q": "mean square $q$",
@@ -41,6 +41,7 @@ def _key(kinds: set[str]) -> dict[str, Any]:
         ),
         "median": ("median", Line2D([], [], color=grey, linestyle=":")),
         "low": ("5% to 95% of networks", Patch(facecolor=grey, alpha=0.18)),
+        "predicted_low": ("that band, predicted", Line2D([], [], color=grey, linestyle="--", linewidth=0.9)),
     }
     return {name: handle for kind, (name, handle) in entries.items() if kind in kinds}
 
@@ -63,6 +64,8 @@ def _draw(ax: Axes, series: Mapping[str, Series]) -> dict[str, Any]:
         entries |= {_NAMES[name]: Patch(facecolor=colour)} if len(series) > 1 else {}
         if "theory" in each:
             ax.plot(layers, height(each["theory"]), color=colour, linewidth=1.6)
+        for edge in sorted({"predicted_low", "predicted_high"} & each.keys()):
+            ax.plot(layers, height(each[edge]), "--", color=colour, linewidth=0.9)
         if "mean" in each:
             ax.fill_between(
                 layers, height(each["low"]), height(each["high"]), color=colour, alpha=0.18, linewidth=0
@@ -127,10 +130,10 @@ def plot_simulation(samples: "Simulation", ax: Axes | None = None) -> Axes:
 
 def _draw_comparison(ax: Axes, comparison: "Comparison", quantity: str | None) -> dict[str, Any]:
     matches = {name: match for name, match in comparison.matches.items() if quantity in (None, name)}
-    entries = _draw(ax, {name: match._logs for name, match in matches.items()})
+    entries = _draw(ax, {name: m._logs | (m.band._logs if m.band else {}) for name, m in matches.items()})
     _note_lost(ax, comparison.samples)
     if any(match.unresolved.any() for match in matches.values()) and ax.get_yscale() == "log":
-        line = ax.axhline(comparison.samples.one_minus_c_floor, color="#999999", linestyle="--", linewidth=1)
+        line = ax.axhline(comparison.samples.one_minus_c_floor, color="#999999", linestyle="-.", linewidth=1)
         entries[f"below this, {comparison.samples.dtype} cannot resolve $1-c$"] = line
     return entries
 

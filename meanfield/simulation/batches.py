@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -12,15 +12,15 @@ from tqdm import tqdm
 from meanfield.errors import InputError
 from meanfield.layers import Attention, Block
 from meanfield.network import Network, walk
+from meanfield.simulation.devices import Devices, spans_processes
 from meanfield.simulation.options import Options
 from meanfield.simulation.program import can_skip_weights, dense_layers, distinct_blocks
 from meanfield.simulation.sampler import Sampler
-from meanfield.simulation.summary import Summary
 from meanfield.start import DataStart, Start
 
 MAX_DRAW_BYTES = 2**33
 MAX_RESULT_BYTES = 2**32
-CPU_BUDGET_BYTES = 2**29
+CPU_BUDGET_BYTES = 2**29  # the budgets are for each device
 ACCELERATOR_BUDGET_BYTES = 2**32
 CPU_BATCH_BYTES = 2**22  # a CPU is fastest while a block's arrays stay in its cache
 
@@ -31,7 +31,7 @@ _BYTES_PER_READING = 64
 
 
 class Schedule(NamedTuple):
-    batch_size: int
+    batch_size: int  # over all devices
     workers: int
 
 
@@ -53,16 +53,25 @@ def plan_batches(net: Network, start: Start, options: Options, draws: int) -> Sc
             f"One draw of this network needs about {total / 2**30:,.0f} GiB with method={options.method!r}; "
             f"the limit is {MAX_DRAW_BYTES // 2**30}. Use {', or '.join(remedies)}."
         )
-    if options.device.platform == "cpu":
-        # XLA leaves cores idle on arrays this small, so each core gets batches of its own.
-        workers = max(1, min(_cores(), CPU_BUDGET_BYTES // total))
-        fitting = min(CPU_BATCH_BYTES // working, CPU_BUDGET_BYTES // (workers * total))
-    else:
-        workers = max(1, min(2, ACCELERATOR_BUDGET_BYTES // total))  # one computes while one is read back
-        fitting = ACCELERATOR_BUDGET_BYTES // (workers * total)
+    return fit_batches(working, total, options.devices, draws)
+
+
+def fit_batches(working: int, total: int, devices: Devices, draws: int) -> Schedule:
+    """The schedule for draws that each need `working` bytes within a block, and `total` in all."""
+    is_cpu = devices[0].platform == "cpu"
+    # One batch computes on an accelerator while another is read back. XLA leaves a CPU's cores idle on
+    # arrays this small, so each core gets batches of its own.
+    budget, workers = (
+        (CPU_BUDGET_BYTES, _cores() // len(devices)) if is_cpu else (ACCELERATOR_BUDGET_BYTES, 2)
+    )
+    # Processes must meet in the same order.
+    workers = 1 if spans_processes(devices) else max(1, min(workers, budget // total))
+    fitting = budget // (workers * total)
+    fitting = min(fitting, CPU_BATCH_BYTES // working) if is_cpu else fitting
     # Powers of two, so that another number of draws seldom needs another compilation.
     largest = 1 << max(fitting.bit_length() - 1, 0)
-    return Schedule(min(largest, 1 << (draws - 1).bit_length()), workers)
+    needed = 1 << ((draws - 1) // len(devices)).bit_length()
+    return Schedule(min(largest, needed) * len(devices), workers)
 
 
 def _cores() -> int:
@@ -99,7 +108,7 @@ def _block_size(block: Block, width: int, weight_free: bool, start: Start) -> in
 
 def run_batches(
     samplers: Iterable[Sampler], draws: int, schedule: Schedule, progress: tqdm
-) -> Iterator[tuple[range, Summary]]:
+) -> Iterator[tuple[range, Any]]:
     """Every sampler's draws in turn, in order, a batch at a time."""
     size = schedule.batch_size
     jobs = (
@@ -107,9 +116,9 @@ def run_batches(
         for sampler in samplers
         for first in range(0, draws, size)
     )
-    running: deque[tuple[range, Future[Summary]]] = deque()
+    running: deque[tuple[range, Future[Any]]] = deque()
 
-    def finish_oldest() -> tuple[range, Summary]:
+    def finish_oldest() -> tuple[range, Any]:
         indices, future = running.popleft()
         batch = future.result()
         progress.update(len(indices))
@@ -128,5 +137,5 @@ def run_batches(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def progress_bar(shown: bool, total: int, label: str) -> tqdm:
-    return tqdm(total=total, desc=label, unit=" networks", leave=False, disable=not shown)
+def progress_bar(shown: bool, total: int, label: str, done: int = 0) -> tqdm:
+    return tqdm(total=total, initial=done, desc=label, unit=" networks", leave=False, disable=not shown)

@@ -1,5 +1,6 @@
 """`simulate_phase_diagram`: the order-to-chaos boundary, measured on finite networks."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -12,10 +13,12 @@ from meanfield import checks
 from meanfield.activations import activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError, report_unanswered
+from meanfield.layers import WEIGHT_LAWS
 from meanfield.network import mlp
-from meanfield.results import Result
+from meanfield.results import Result, plain
 from meanfield.simulation.averages import RunningMean
 from meanfield.simulation.batches import check_result_size, plan_batches, progress_bar, run_batches
+from meanfield.simulation.checkpoint import open_checkpoint
 from meanfield.simulation.layerwise import report_lost
 from meanfield.simulation.options import check_options
 from meanfield.simulation.sampler import Sampler
@@ -25,6 +28,8 @@ from meanfield.start import check_start
 
 MAX_NETWORKS = 100_000_000
 RESAMPLES = 200
+
+_PROBES = np.sinh(np.linspace(-7, 7, 40))  # tell apart two functions of the same name
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,6 +52,9 @@ class SimulatedPhaseDiagram(Result):
     depth: int
     draws: int
     q0: float
+    seed: int
+    weights: str
+    dtype: str
     q: Floats
     q_stderr: Floats
     c: Floats
@@ -65,6 +73,12 @@ class SimulatedPhaseDiagram(Result):
 
         return plot_simulated_diagram(self, ax)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the figure (.png, .svg, .pdf) or the data (.csv, .npz), by the path's suffix."""
+        from meanfield.saving import save_simulated_diagram
+
+        save_simulated_diagram(self, path)
+
 
 class _Cell(NamedTuple):
     q: Floats
@@ -74,6 +88,14 @@ class _Cell(NamedTuple):
     dead: int
     overflowed: int
     rates: Floats  # [draws, examples]: the log of the gradient gain per block
+
+    def flatten(self) -> Floats:
+        return np.append(self[:-1], self.rates)
+
+    @classmethod
+    def unflatten(cls, data: Floats) -> "_Cell":
+        q, q_stderr, c, c_stderr, dead, overflowed = data[:6]
+        return cls(q, q_stderr, c, c_stderr, int(dead), int(overflowed), data[6:].reshape(-1, 2))
 
 
 def simulate_phase_diagram(
@@ -89,6 +111,7 @@ def simulate_phase_diagram(
     weights: str = "gaussian",
     dtype: Any = "float32",
     device: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = False,
 ) -> SimulatedPhaseDiagram:
     """Sample an `mlp` at every pair of variances, and find where its gradients start to grow.
@@ -101,6 +124,9 @@ def simulate_phase_diagram(
 
     Every cell uses the same random numbers, so `chi` is smooth across the grid and the errors of
     different cells are correlated. The errors of `chi` and `boundary` come from resampling the draws.
+
+    `checkpoint` names a file that keeps each cell as it is finished. A later call with the same settings
+    samples only the rest, on any devices; one with other settings is refused.
     The other arguments are those of `mlp` and `simulate`.
 
     Warns:
@@ -131,19 +157,42 @@ def simulate_phase_diagram(
         template, start, seed=seed, gradients=True, method="auto", dtype=dtype, device=device
     )
     schedule = plan_batches(template, start, options, draws)
-    samplers = (
-        Sampler(mlp(act, depth=depth, width=width, weight_var=w, bias_var=b, weights=weights), start, options)
-        for b in bias_var
-        for w in weight_var
-    )
+    progress = checks.flag("progress", progress)
+    settings: dict[str, Any] = {
+        "activation": act.name,
+        "weight_var": weight_var,
+        "bias_var": bias_var,
+        "width": template.width,
+        "depth": depth,
+        "draws": draws,
+        "q0": q0,
+        "seed": options.seed,
+        "weights": checks.choice("weights", weights, WEIGHT_LAWS),
+        "dtype": options.dtype,
+    }
+    identity = plain(settings) | {"activation's shape": [f"{value:.6g}" for value in act(_PROBES)]}
 
-    rows = []
-    with progress_bar(checks.flag("progress", progress), cells * draws, f"Sampling {act.name}") as bar:
+    def sampler(number: int) -> Sampler:
+        row, column = divmod(number, len(weight_var))
+        variances = {"weight_var": weight_var[column], "bias_var": bias_var[row]}
+        return Sampler(mlp(act, depth=depth, width=width, weights=weights, **variances), start, options)
+
+    with (
+        open_checkpoint(checkpoint, identity) as kept,
+        progress_bar(progress, cells * draws, f"Sampling {act.name}", len(kept.finished) * draws) as bar,
+    ):
+        samplers = (sampler(number) for number in range(cells) if number not in kept.finished)
         batches = (batch for _, batch in run_batches(samplers, draws, schedule, bar))
-        batches_per_cell = -(-draws // schedule.batch_size)
-        for _ in bias_var:
-            row = [_measure_cell(islice(batches, batches_per_cell), depth) for _ in weight_var]
-            rows.append(_measure_row(row, weight_var, options.seed))
+
+        def cell(number: int) -> _Cell:
+            if number in kept.finished:
+                return _Cell.unflatten(kept.load(number))
+            measured = _measure_cell(islice(batches, -(-draws // schedule.batch_size)), depth)
+            kept.store(number, measured.flatten())
+            return measured
+
+        numbers = np.arange(cells).reshape(len(bias_var), -1).tolist()
+        rows = [_measure_row(list(map(cell, row)), weight_var, options.seed) for row in numbers]
     fields: dict[str, Any] = {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
     lost = int(fields["dead"].sum()), int(fields["overflowed"].sum())
@@ -151,9 +200,7 @@ def simulate_phase_diagram(
     if len(weight_var) > 1:
         reason = "chi does not rise through 1 within weight_var. Widen its range to find the boundary."
         report_unanswered(np.isnan(fields["boundary"]), reason)
-    return SimulatedPhaseDiagram(
-        act.name, weight_var, bias_var, template.width, depth, draws, q0, **fields, device=options.device_name
-    )
+    return SimulatedPhaseDiagram(**settings, **fields, device=options.device_name)
 
 
 def _measure_cell(batches: Iterator[Summary], depth: int) -> _Cell:

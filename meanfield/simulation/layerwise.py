@@ -57,6 +57,8 @@ class Simulation(Result):
     method: str
     dtype: str
     device: str
+    # The logs of q and grad_gain for the first input alone, where `finite_width` describes its layer 0.
+    _one_input: dict[str, Floats]
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the measurements against depth, and return the Axes."""
@@ -95,7 +97,8 @@ def simulate(
             them; it needs Gaussian or orthogonal weights, fewer inputs than units and no attention.
             "auto" takes it whenever it can.
         dtype: "float32" or "float64". One seed gives the same networks in both.
-        device: a JAX device, or a name such as "cpu" or "gpu:1"; JAX's default if None.
+        device: a JAX device, a name such as "gpu:1", a list of those, or a kind such as "cpu". By
+            default, the draws are shared among all of JAX's devices, in every process.
         progress: whether to show a progress bar on stderr.
 
     Warns:
@@ -119,19 +122,23 @@ def simulate(
     progress = checks.flag("progress", progress)
     has_tokens = net.tokens is not None
     names = ["q", "log_q", "c", "one_minus_c"]
-    names += ["token_c", "one_minus_token_c"] * has_tokens + [
-        "grad_gain",
-        "log_grad_gain",
-    ] * options.gradients
-    check_result_size(8 * len(names) * draws * (net.depth + 1), "Use fewer draws, or a smaller depth.")
+    names += ["token_c", "one_minus_token_c"] if has_tokens else []
+    names += ["grad_gain", "log_grad_gain"] if options.gradients else []
+    alone = [name for name in ("q", "grad_gain") if name in names and _is_typical_input(start)]
+    check_result_size(
+        8 * len(names + alone) * draws * (net.depth + 1), "Use fewer draws, or a smaller depth."
+    )
     schedule = plan_batches(net, start, options, draws)
 
     fields: dict[str, Any] = {name: np.empty((draws, net.depth + 1)) for name in names}
     fields |= {name: np.empty(draws, bool) for name in ("dead", "overflowed")}
+    one_input = {name: np.empty((draws, net.depth + 1)) for name in alone}
     kernel = RunningMean((start.examples * start.tokens,) * 2)
     with progress_bar(progress, draws, "Sampling") as bar:
         for indices, batch in run_batches([Sampler(net, start, options)], draws, schedule, bar):
             _store(batch, {name: array[indices.start : indices.stop] for name, array in fields.items()})
+            for name, logs in one_input.items():
+                logs[indices.start : indices.stop] = logarithm(getattr(batch, f"first_{name}"))
             kernel.add(as_float64(batch.kernel)[~batch.overflowed])
 
     floor = rounding_floor(options.dtype, net.depth)
@@ -148,7 +155,16 @@ def simulate(
         method=options.method,
         dtype=options.dtype,
         device=options.device_name,
+        _one_input=one_input,
     )
+
+
+def _is_typical_input(start: Start) -> bool:
+    """Whether the first input is a single Gaussian vector with the same variance as any other."""
+    is_gaussian = isinstance(start, GaussianStart) or (
+        start.examples == 1 and start.read_in.weights == "gaussian"
+    )
+    return is_gaussian and start.tokens == 1
 
 
 def _store(batch: Summary, rows: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """The arguments that say how to sample: seed, method, dtype and device."""
 
-import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from meanfield import checks
 from meanfield.errors import InputError
 from meanfield.layers import Attention
 from meanfield.network import Network, walk
+from meanfield.simulation.devices import Devices, check_devices, describe, own
 from meanfield.simulation.program import can_skip_weights, dense_layers, distinct_blocks
 from meanfield.start import Start
 
@@ -27,7 +27,7 @@ class Options:
     gradients: bool
     weight_free: bool
     dtype: str
-    device: Any
+    devices: Devices
 
     @property
     def method(self) -> str:
@@ -35,14 +35,14 @@ class Options:
 
     @property
     def device_name(self) -> str:
-        return f"{self.device.platform}:{self.device.id}"
+        return describe(self.devices)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """JAX's settings for sampling. They hold in this thread only, until the block ends."""
         with (
             jax.enable_x64(self.dtype == "float64"),
-            jax.default_device(self.device),
+            jax.default_device(own(self.devices)[0]),
             jax.numpy_rank_promotion("allow"),
             jax.numpy_dtype_promotion("standard"),
             jax.debug_nans(False),  # NaN is how a missing cosine or an overflow is marked
@@ -62,7 +62,7 @@ def check_options(
         gradients=checks.flag("gradients", gradients),
         weight_free=method != "weights" and not obstacle,
         dtype=_check_dtype(dtype),
-        device=_check_device(device),
+        devices=check_devices(device),
     )
 
 
@@ -88,23 +88,3 @@ def _check_dtype(dtype: Any) -> str:
     if dtype is None or name not in ("float32", "float64"):
         raise InputError(f"dtype must be 'float32' or 'float64'; got {reprlib.repr(dtype)}.")
     return name
-
-
-def _check_device(device: Any) -> Any:
-    if device is None:
-        return jax.device_put(np.float32(0)).device  # honours jax.default_device
-    if isinstance(device, jax.Device):
-        return device
-    match = (
-        re.fullmatch(r"([a-z]+)(?::(\d{1,6}))?", device.strip().lower()) if isinstance(device, str) else None
-    )
-    try:
-        if match:
-            return jax.local_devices(backend=match[1])[int(match[2] or 0)]
-    except (RuntimeError, IndexError):
-        pass
-    present = ", ".join(f"'{known.platform}:{index}'" for index, known in enumerate(jax.local_devices()))
-    raise InputError(
-        f"device must be a JAX device that is present, or its name; got {reprlib.repr(device)}. "
-        f"Leave it out, or use {present}."
-    )

@@ -1,10 +1,10 @@
 """A network and its start, ready to be sampled a batch of draws at a time."""
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import zlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,69 +12,99 @@ from jax import Array
 
 from meanfield.network import Network
 from meanfield.simulation import passes
+from meanfield.simulation.devices import check_processes_agree, run_draws, spans_processes
 from meanfield.simulation.measures import Reading
 from meanfield.simulation.options import Options
-from meanfield.simulation.program import Lowering, can_skip_weights
+from meanfield.simulation.program import Lowering, Pattern, can_skip_weights
 from meanfield.simulation.randomness import seed_words
 from meanfield.simulation.scaled import Scaled, split
-from meanfield.simulation.summary import Summary, summarise
+from meanfield.simulation.step import Step
+from meanfield.simulation.summary import summarise
 from meanfield.start import GaussianStart, Start
+
+
+class Values(NamedTuple):
+    """What can change without a new compilation."""
+
+    seed: Any
+    layer_zero: tuple[Any, Any]
+    numbers: list[Scaled]  # each segment's
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is compiled. Called with its values and some draws' indices, it measures those draws."""
+
+    read_in: tuple[Step, ...] | None
+    segments: tuple[tuple[Pattern, np.uint32], ...]  # each pattern, with the first layer that it outputs
+    width: int
+    depth: int
+    tokens: int
+    gradients: bool
+
+    def start(self, values: Values, draws: Any) -> tuple[Array, Scaled, Reading]:
+        arguments = (values.seed, draws, *values.layer_zero)
+        if self.read_in is None:
+            return passes.gaussian_layer(*arguments, tokens=self.tokens, width=self.width)
+        return passes.read_in_layer(*arguments, tokens=self.tokens, steps=self.read_in)
+
+    def __call__(self, values: Values, draws: Any) -> Any:
+        tokens, gradients = self.tokens, self.gradients
+        keys, x, start = self.start(values, draws)
+        segments = list(zip(self.segments, values.numbers, strict=True))
+        readings, inputs, norms = [], [], []
+        for (pattern, first), numbers in segments:
+            x, reading, kept = passes.forward(
+                keys, x, numbers, first, pattern=pattern, tokens=tokens, keep_inputs=gradients
+            )
+            readings.append(reading)
+            inputs.append(kept)
+        kernel, d, output_norm = passes.last_layer(keys, x, np.uint32(self.depth + 1), tokens=tokens)
+        for (pattern, first), numbers in reversed(segments if gradients else []):
+            d, norm = passes.backward(keys, d, inputs.pop(), numbers, first, pattern=pattern, tokens=tokens)
+            norms.append(norm)
+        return summarise(start, readings, kernel, (norms[::-1], output_norm) if gradients else None)
 
 
 class Sampler:
     def __init__(self, net: Network, start: Start, options: Options) -> None:
         self._options = options
-        self._depth = net.depth
-        self._tokens = start.tokens
         lowering = Lowering(options.weight_free, start.tokens, options.dtype)
         with options.scope():
-            self._segments = lowering.segments(net)
-            self._layer_zero = _layer_zero(start, net.width, lowering)
+            segments = lowering.segments(net)
+            read_in, layer_zero = _layer_zero(start, lowering)
+        self._values = Values(seed_words(options.seed), layer_zero, [each.numbers for each in segments])
+        patterns = tuple((each.pattern, np.uint32(each.first)) for each in segments)
+        self._run: Any = Outline(read_in, patterns, net.width, net.depth, start.tokens, options.gradients)
 
-    def trace(self, draws: Any) -> Summary:
+    def trace(self, draws: Any) -> Any:
         """Run the draws that have these indices. JAX can trace this."""
-        tokens, gradients = self._tokens, self._options.gradients
-        keys, x, start = self._layer_zero(seed_words(self._options.seed), draws)
-        readings, inputs, norms = [], [], []
-        for pattern, numbers, first in self._segments:
-            x, reading, kept = passes.forward(
-                keys, x, numbers, np.uint32(first), pattern=pattern, tokens=tokens, keep_inputs=gradients
-            )
-            readings.append(reading)
-            inputs.append(kept)
-        kernel, d, output_norm = passes.last_layer(keys, x, np.uint32(self._depth + 1), tokens=tokens)
-        for pattern, numbers, first in reversed(self._segments if gradients else []):
-            d, norm = passes.backward(
-                keys, d, inputs.pop(), numbers, np.uint32(first), pattern=pattern, tokens=tokens
-            )
-            norms.append(norm)
-        return summarise(start, readings, kernel, (norms[::-1], output_norm) if gradients else None)
+        return self._run(self._values, draws)
 
-    def sample(self, draws: range, batch_size: int) -> Summary:
+    def sample(self, draws: range, batch_size: int) -> Any:
         """Run these draws, padded to the size that the passes are compiled for, and fetch the results."""
-        indices = np.arange(draws.start, draws.start + batch_size, dtype=np.uint32)
+        devices = self._options.devices
         with self._options.scope():
-            return jax.tree.map(lambda leaf: leaf[: len(draws)], jax.device_get(self.trace(indices)))
+            if spans_processes(devices):
+                check_processes_agree([self._checksum, draws.start, draws.stop, batch_size], devices)
+            batch = run_draws(self._run, self._values, draws.start, batch_size, devices)
+        return jax.tree.map(lambda leaf: leaf[: len(draws)], batch)
+
+    @cached_property
+    def _checksum(self) -> int:
+        arrays = (np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self._values))
+        return zlib.crc32(b"".join([repr(self._run).encode(), *arrays]))
 
 
-def _layer_zero(start: Start, width: int, lowering: Lowering) -> Callable[..., tuple[Array, Scaled, Reading]]:
+def _layer_zero(start: Start, lowering: Lowering) -> tuple[tuple[Step, ...] | None, tuple[Any, Any]]:
+    """The read-in layer's steps if there are data, and the arrays that set layer 0."""
     if isinstance(start, GaussianStart):
         distance, token_c = start.one_minus_c, start.token_c
         squares = [distance * (2 - distance), 1 - token_c, max(1 + (start.tokens - 1) * token_c, 0)]
-        return partial(
-            passes.gaussian_layer,
-            std=split([math.sqrt(start.q)], lowering.dtype),
-            mixing=np.array([1 - distance, *np.sqrt(squares)], lowering.dtype),
-            tokens=start.tokens,
-            width=width,
-        )
+        mixing = np.array([1 - distance, *np.sqrt(squares)], lowering.dtype)
+        return None, (split([math.sqrt(start.q)], lowering.dtype), mixing)
     data = start.inputs.reshape(start.examples * start.tokens, -1)
     weight_free = lowering.weight_free and can_skip_weights(start.read_in, data.shape[1], len(data))
     steps, numbers = replace(lowering, weight_free=weight_free).block((start.read_in,), data.shape[1])
-    return partial(
-        passes.read_in_layer,
-        data=jax.device_put(split(data, lowering.dtype)),
-        numbers=split(np.reshape(numbers, (-1, 1)), lowering.dtype),
-        steps=steps,
-        tokens=start.tokens,
-    )
+    on_device = jax.device_put(split(data, lowering.dtype))
+    return steps, (on_device, split(np.reshape(numbers, (-1, 1)), lowering.dtype))

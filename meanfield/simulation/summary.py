@@ -17,6 +17,8 @@ class Summary(NamedTuple):
     one_minus_c: Array
     one_minus_token_c: Array | None
     grad_gain: Scaled | None
+    first_q: Scaled  # these two are the first example's own
+    first_grad_gain: Scaled | None
     halfway_gain: Scaled | None  # [draws, examples]: each example's own, at layer depth // 2
     kernel: Scaled  # [draws, vectors, vectors]
     dead: Array  # [draws]
@@ -32,7 +34,7 @@ def summarise(
     spoilt = jnp.isnan(square.exponent).any(-1)
     overflowed = spoilt[:, -1]
     dead = ((square.values == 0) & (square.values[:, :1] > 0)).any((1, 2))
-    mean_gain = halfway_gain = None
+    mean_gain = first_gain = halfway_gain = None
     if backward is not None:
         norms = _join([*backward[0], _one_layer(backward[1])])
         # The output's exponent is 0, so the exponents need no division.
@@ -44,14 +46,27 @@ def summarise(
         means, exponent = _mean_over_examples(gain, spoilt_gain)
         # Division by way of a reciprocal can leave the output's own gain a rounding error short of 1.
         mean_gain = Scaled(means.at[:, -1].set(jnp.round(means[:, -1])), exponent)
+        first_gain = _first_example(gain)
         halfway_gain = jax.tree.map(lambda part: part[:, (part.shape[1] - 1) // 2], gain)
     one_minus_c, one_minus_token_c = jax.tree.map(
         lambda distance: jnp.where(spoilt, jnp.nan, jnp.where(distance > 2, 2, distance)), distances
     )
-    q = _mean_over_examples(square, spoilt)
     return Summary(
-        q, one_minus_c, one_minus_token_c, mean_gain, halfway_gain, kernel, dead & ~overflowed, overflowed
+        q=_mean_over_examples(square, spoilt),
+        one_minus_c=one_minus_c,
+        one_minus_token_c=one_minus_token_c,
+        grad_gain=mean_gain,
+        first_q=_first_example(square),
+        first_grad_gain=first_gain,
+        halfway_gain=halfway_gain,
+        kernel=kernel,
+        dead=dead & ~overflowed,
+        overflowed=overflowed,
     )
+
+
+def _first_example(x: Scaled) -> Scaled:
+    return Scaled(x.values[..., 0], x.exponent[..., 0])
 
 
 def _mean_over_examples(x: Scaled, spoilt: Array) -> Scaled:

@@ -15,7 +15,6 @@ from meanfield.simulation.batches import check_result_size, progress_bar, run_ba
 from meanfield.simulation.layerwise import report_lost
 from meanfield.simulation.options import check_options
 from meanfield.simulation.spectra.graded import log_singular_values
-from meanfield.simulation.spectra.jacobians import Factored
 from meanfield.simulation.spectra.sampler import JacobianSampler, plan_jacobians
 from meanfield.start import GaussianStart, check_start
 
@@ -66,7 +65,7 @@ def simulate_spectrum(
         q0, token_c0: the variance of the Gaussian input at layer 0, and the cosine between its tokens.
         draws: the number of networks. Each depends only on the seed and its own index, and is the one
             that `simulate` draws with `method="weights"`.
-        device: a JAX device, or a name such as "cpu" or "gpu:1"; JAX's default if None.
+        device: as for `simulate`.
         progress: whether to show a progress bar on stderr.
 
     Warns:
@@ -95,7 +94,7 @@ def simulate_spectrum(
     sampler = JacobianSampler(net, cast(GaussianStart, start), options)
     with progress_bar(progress, draws, "Sampling") as bar:
         for indices, batch in run_batches([sampler], draws, schedule, bar):
-            for index, *draw in zip(indices, *cast(Factored, batch), strict=True):
+            for index, *draw in zip(indices, *batch, strict=True):
                 logs[index], is_resolved[index] = _log_eigenvalues(*draw)
 
     overflowed = np.isnan(logs[:, 0])

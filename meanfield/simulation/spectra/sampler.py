@@ -1,6 +1,6 @@
 """A network whose Jacobian is sampled a batch of draws at a time."""
 
-import os
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,10 +13,9 @@ from meanfield.network import Network, distinct_layers, walk
 from meanfield.simulation import batches, passes
 from meanfield.simulation.options import Options
 from meanfield.simulation.program import dense_layers, distinct_blocks
-from meanfield.simulation.randomness import seed_words
-from meanfield.simulation.sampler import Sampler
+from meanfield.simulation.sampler import Outline, Sampler, Values
 from meanfield.simulation.spectra.gates import with_precise_slopes
-from meanfield.simulation.spectra.jacobians import finish, pull_back, random_frames
+from meanfield.simulation.spectra.jacobians import Factored, finish, pull_back, random_frames
 from meanfield.start import GaussianStart
 
 _COPIES = 8  # a generous count of the temporaries that the compiler keeps of each array
@@ -27,33 +26,36 @@ class JacobianSampler(Sampler):
 
     def __init__(self, net: Network, start: GaussianStart, options: Options) -> None:
         super().__init__(net, start, options)
-        self._parts, self._size = _diagonal_blocks(net)
-        self._is_generic = all(
+        is_generic = all(
             isinstance(layer, Activation | Dropout)
             or (isinstance(layer, Dense) and layer.weights != "rademacher")
             for layer in distinct_layers(net)
         )
+        self._run = _JacobianOutline(self._run, *_diagonal_blocks(net), is_generic)
 
-    def trace(self, draws: Any) -> Any:
-        """The `Factored` Jacobians of the draws that have these indices. JAX can trace this."""
-        tokens = self._tokens
-        keys, pair, _ = self._layer_zero(seed_words(self._options.seed), draws)
+
+@dataclass(frozen=True)
+class _JacobianOutline:
+    network: Outline
+    parts: int
+    size: int
+    is_generic: bool
+
+    def __call__(self, values: Values, draws: Any) -> Factored:
+        tokens = self.network.tokens
+        keys, pair, _ = self.network.start(values, draws)
+        segments = list(zip(self.network.segments, values.numbers, strict=True))
         x, inputs = jax.tree.map(lambda leaf: leaf[:, :tokens], pair), []
-        for pattern, numbers, first in self._segments:
+        for (pattern, first), numbers in segments:
             x, _, kept = passes.forward(
-                keys, x, numbers, np.uint32(first), pattern=pattern, tokens=tokens, keep_inputs=True
+                keys, x, numbers, first, pattern=pattern, tokens=tokens, keep_inputs=True
             )
             inputs.append(kept)
-        state = random_frames(keys, np.uint32(self._depth + 1), parts=self._parts, size=self._size)
-        for pattern, numbers, first in reversed(self._segments):
+        state = random_frames(keys, np.uint32(self.network.depth + 1), parts=self.parts, size=self.size)
+        for (pattern, first), numbers in reversed(segments):
+            precise = with_precise_slopes(pattern)
             state = pull_back(
-                keys,
-                state,
-                inputs.pop(),
-                numbers,
-                np.uint32(first),
-                pattern=with_precise_slopes(pattern),
-                is_generic=self._is_generic,
+                keys, state, inputs.pop(), numbers, first, pattern=precise, is_generic=self.is_generic
             )
         return finish(state, x)
 
@@ -83,10 +85,4 @@ def plan_jacobians(net: Network, options: Options, draws: int) -> batches.Schedu
             f"One Jacobian of this network needs about {total / 2**30:,.0f} GiB; the limit is "
             f"{batches.MAX_DRAW_BYTES // 2**30}. Use a smaller width, or fewer tokens."
         )
-    if options.device.platform == "cpu":
-        workers = max(1, min(os.cpu_count() or 1, batches.CPU_BUDGET_BYTES // total))
-        fitting = min(batches.CPU_BATCH_BYTES // working, batches.CPU_BUDGET_BYTES // (workers * total))
-    else:
-        workers, fitting = 1, batches.ACCELERATOR_BUDGET_BYTES // total
-    largest = 1 << max(fitting.bit_length() - 1, 0)
-    return batches.Schedule(min(largest, 1 << (draws - 1).bit_length()), workers)
+    return batches.fit_batches(working, total, options.devices, draws)

@@ -1,0 +1,78 @@
+"""The seed-to-seed spread that `finite_width` predicts, beside the measured one."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import chdtri
+
+from meanfield.checks import Floats
+from meanfield.errors import MeanfieldWarning, NoAnswerError
+from meanfield.network import Network
+from meanfield.results import Result, summarise_logs
+from meanfield.theory.fluctuations.prediction import MAX_DEPTH_OVER_WIDTH, predict
+from meanfield.theory.fluctuations.width import BAND_SCORE
+
+_PREDICTION_ERROR = 0.25
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Band(Result):
+    """The spread of one input's q or gradient gain across networks, layer by layer.
+
+    Attributes:
+        low, high: the measured 5% and 95% quantiles.
+        predicted_low, predicted_high: those of a log-normal law with the predicted mean and variance.
+        log_var, predicted_log_var: the variance of the quantity's log.
+        agrees: the two variances are within a quarter of each other, beyond sampling error.
+    """
+
+    low: Floats
+    high: Floats
+    predicted_low: Floats
+    predicted_high: Floats
+    log_var: Floats
+    predicted_log_var: Floats
+    agrees: NDArray[np.bool_]
+    _logs: dict[str, Floats]  # of the first four
+
+
+def predicted_laws(net: Network, q0: float) -> dict[str, tuple[Floats, Floats]]:
+    """The mean and variance of each quantity's log, or nothing outside the validated range."""
+    if net.depth > 3 * MAX_DEPTH_OVER_WIDTH * max(net.widths) or not 0 < q0 < np.inf:
+        return {}
+    try:
+        with warnings.catch_warnings(action="error", category=MeanfieldWarning):
+            spread, doubt = predict(net, q0)
+    except (NoAnswerError, MeanfieldWarning):
+        return {}
+    laws = {
+        "q": (spread.log_q_mean, spread.log_q_var),
+        "grad_gain": (spread.log_grad_mean, spread.log_grad_var),
+    }
+    return {} if doubt else laws
+
+
+def match_band(logs: Floats, mean: Floats, variance: Floats, *, slack: Floats, false_alarms: float) -> Band:
+    """`logs` is [draws, layers], and `slack` the variance that the prediction's order leaves out."""
+    quantiles, reach = summarise_logs(logs), BAND_SCORE * np.sqrt(variance)
+    edges = {key: quantiles[key] for key in ("low", "high")}
+    edges |= {"predicted_low": mean - reach, "predicted_high": mean + reach}
+    is_finite = np.isfinite(logs)
+    count = is_finite.sum(axis=0)
+    squares = np.where(is_finite, logs - np.sum(logs, axis=0, where=is_finite) / count, 0) ** 2
+    measured = squares.sum(axis=0) / (count - 1)
+    # Heavy tails make a variance harder to measure, as if there were fewer draws.
+    kurtosis = np.fmax((squares**2).sum(axis=0) / count / measured**2, 3)
+    freedom = 2 * (count - 1) / (kurtosis - 1)
+    least, most = (chdtri(freedom, p) / freedom for p in (1 - false_alarms / 2, false_alarms / 2))
+    is_narrow = measured < least * (variance / (1 + _PREDICTION_ERROR) - slack)
+    is_wide = measured > most * (variance * (1 + _PREDICTION_ERROR) + slack)
+    return Band(
+        **{key: np.exp(value) for key, value in edges.items()},
+        log_var=measured,
+        predicted_log_var=variance,
+        agrees=~(is_narrow | is_wide),
+        _logs=edges,
+    )

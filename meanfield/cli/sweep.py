@@ -1,0 +1,68 @@
+"""The command that measures a whole phase diagram, and can be resumed."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from typer import Option
+
+import meanfield as mf
+from meanfield.cli.options import Q0, Act, Device, Dtype, Json, Seed, emit, parse_axis
+from meanfield.results import format_table
+from meanfield.saving import DIAGRAM_SUFFIXES, check_output
+
+_AXIS_COUNT = 21
+_AXIS_HELP = f"LOW:HIGH:COUNT, LOW:HIGH for {_AXIS_COUNT} values, or a list such as 1,1.5,2."
+_CHECKPOINT_HELP = "Keep finished cells in this file. By default OUTPUT.checkpoint, removed at the end."
+
+
+def sweep(
+    act: Act,
+    output: Annotated[Path, Option("--output", "-o", help="A .png, .svg, .pdf, .csv or .npz file.")],
+    weight_var: Annotated[str, Option(metavar="AXIS", help=_AXIS_HELP)],
+    bias_var: Annotated[str, Option(metavar="AXIS", help=_AXIS_HELP)] = "0",
+    width: Annotated[int, Option(help="The units in each layer.")] = 1024,
+    depth: Annotated[int, Option(help="The number of blocks.")] = 64,
+    draws: Annotated[int, Option(help="Networks in each cell.")] = 128,
+    q0: Q0 = 1,
+    seed: Seed = 0,
+    weights: Annotated[str, Option(help="The weights' law, such as gaussian or orthogonal.")] = "gaussian",
+    dtype: Dtype = "float32",
+    device: Device = None,
+    checkpoint: Annotated[Path | None, Option(help=_CHECKPOINT_HELP)] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a phase diagram on finite networks. Run it again to resume."""
+    output = check_output(output, DIAGRAM_SUFFIXES)
+    store = (checkpoint or output.with_name(f"{output.name}.checkpoint")).expanduser()
+    if store.resolve() == output.resolve():
+        raise mf.InputError("--checkpoint and --output name the same file. Give them different ones.")
+    try:
+        diagram = mf.simulate_phase_diagram(
+            act,
+            weight_var=parse_axis("--weight-var", weight_var, _AXIS_COUNT),
+            bias_var=parse_axis("--bias-var", bias_var, _AXIS_COUNT),
+            width=width,
+            depth=depth,
+            draws=draws,
+            q0=q0,
+            seed=seed,
+            weights=weights,
+            dtype=dtype,
+            device=device,
+            checkpoint=store,
+            progress=True,
+        )
+        diagram.save(output)
+    except KeyboardInterrupt:
+        print(f"Interrupted. The same command resumes from {store}.", file=sys.stderr)
+        raise
+    if checkpoint is None:
+        store.unlink(missing_ok=True)
+    columns = np.transpose([diagram.bias_var, diagram.boundary, diagram.boundary_stderr])
+    rows = [["bias_var", "measured boundary"], *([f"{b:.4g}", f"{w:.4f} ± {e:.4f}"] for b, w, e in columns)]
+    emit(diagram.to_dict() | {"output": output}, f"{format_table(rows)}\nWrote {output}", as_json)
+
+
+COMMANDS = (sweep,)
