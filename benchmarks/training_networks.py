@@ -99,6 +99,15 @@ class _Residual(nn.Module):
         return torch.add(x, self.branch(x), alpha=self.scale)
 
 
+class _Elementwise(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        self.act = act
+
+    def forward(self, x):
+        return self.act(x)
+
+
 class _Attention(nn.Module):
     def __init__(self, layer, width):
         super().__init__()
@@ -137,7 +146,7 @@ def _modules(layers, width):
         elif isinstance(layer, mf.Dropout):
             yield nn.Dropout(layer.rate)
         else:
-            yield MODULES[layer.name]()
+            yield MODULES[layer.name]() if layer.name in MODULES else _Elementwise(layer)
 
 
 def torch_model(net, q0):

@@ -34,6 +34,7 @@ class Candidate(NamedTuple):
     q: float
     reason: str
     weights: str = "orthogonal"
+    shaping: str | None = None  # the call that makes the activation, if it is a shaped one
 
 
 def candidates(act: Activation, depth: int, width: int, keep_activation: bool) -> list[Candidate]:
@@ -69,9 +70,10 @@ def _critical(act: Activation, depth: int, width: int) -> Iterator[Candidate]:
     allowed = np.flatnonzero(exists & (strain <= max(1, 1.05 * strain.min())))
     n = allowed[_VARIANCES[allowed] <= 1].max(initial=allowed[0])
     reason = (
-        f"These variances put {act} on its critical line, so gradients keep their scale. At q = {_VARIANCES[n]:g} "
-        f"the activation adds {spread[n]:.2g} to the relative variance of the Jacobian's spectrum, and a change "
-        f"in q reaches the last layer multiplied by {np.exp(log_sensitivity[n]):.3g}. "
+        f"These variances put {act} on its critical line, so gradients keep their scale. At "
+        f"q = {_VARIANCES[n]:g} the activation adds {spread[n]:.2g} to the relative variance of the "
+        "Jacobian's spectrum, and a change in q reaches the last layer multiplied by "
+        f"{np.exp(log_sensitivity[n]):.3g}. "
     ) + (
         "A larger q raises one of these; a much smaller one leaves the network nearly linear."
         if strain[n] <= 1
@@ -104,4 +106,6 @@ def _shaped(act: Activation, depth: int) -> Iterator[Candidate]:
         with contextlib.suppress(NoAnswerError):
             shaped = shape_activation(act, depth=depth, method=method, **target)
             reason = f"{method.upper()} replaces {act} by {effect}. It keeps q at 1 with no biases."
-            yield Candidate(method.upper(), shaped, 1.0, 0.0, 1.0, reason)
+            settings = ", ".join(f"{name}={value:g}" for name, value in target.items())
+            call = f"shape_activation(act, depth={depth}, method={method!r}, {settings})"
+            yield Candidate(method.upper(), shaped, 1.0, 0.0, 1.0, reason, shaping=call)

@@ -1,10 +1,13 @@
 """The findings that only the theory can make. `findings` has those that a measurement can make too."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
+from meanfield.activations import Activation
 from meanfield.advice.findings import COLLAPSE, Finding, Limits, lost_decades
+from meanfield.checks import Floats
 from meanfield.results import format_log
 
 # Set against real training: see docs/advice.md.
@@ -12,10 +15,40 @@ SENSITIVITY = Limits(4, 30)
 CONDITIONING = Limits(0.9, 4)
 GRADIENT_SPREAD = Limits(6, 30)
 DEATH = Limits(0.05, 0.5)
+# In decades: the squares of the largest float16 and float32.
+DETOUR = Limits(9.6, 77)
 
 
-def _times_as_wide(excess: float) -> str:
-    return f"make the layers {np.ceil(10 * excess) / 10:.4g} times as wide"
+def _or_widen(excess: float) -> str:
+    """Both numbers that this serves fall as 1/width. A factor that nobody could afford is left out."""
+    return f", or make the layers {np.floor(10 * excess + 1) / 10:.4g} times as wide" if excess < 100 else ""
+
+
+def jump(act: Activation) -> Finding:
+    cause = f"E[φ′²] is infinite for {act}, which jumps or is vertical somewhere. No gradient describes it."
+    fix = "Use a continuous activation with a bounded slope, such as tanh in place of sign."
+    return Finding("exploding_gradient", cause, fix, math.inf, "high")
+
+
+def detour(log_q: Floats, log_grad_gain: Floats) -> Iterator[Finding]:
+    """Scales that go far astray inside the network, even if they come back by its end."""
+    for logs, subject in (
+        (log_q - log_q[0], "signal's mean square"),
+        (log_grad_gain, "squared gradient norm"),
+    ):
+        layer = int(np.nan_to_num(abs(logs), nan=0).argmax())
+        if not (risk := DETOUR.risk(abs(logs[layer]) / math.log(10))):
+            continue
+        kind = "unstable_variance"
+        if logs is log_grad_gain:
+            kind = "exploding_gradient" if logs[layer] > 0 else "vanishing_gradient"
+        precision = "float32" if risk == "high" else "float16"
+        cause = (
+            f"At layer {layer} the {subject} has been multiplied by {format_log(logs[layer], 3)}, which is "
+            f"beyond the range of {precision}."
+        )
+        fix = "Give each layer a weight variance that keeps the scale, rather than making up for it later."
+        yield Finding(kind, cause, fix, float(np.exp(min(logs[layer], 709))), risk)
 
 
 def overflow(layer: int) -> Finding:
@@ -36,7 +69,7 @@ def repulsion(sensitivity: float) -> Finding | None:
 
 
 def drowning(between: float, within: float, one_minus_c0: float) -> Finding | None:
-    """From the last 1 - c of two inputs, and of two passes of one. Dropout would otherwise hide a collapse."""
+    """From the last 1 - c of two inputs, and of two passes of one. Dropout would hide a collapse."""
     gap = max(between - within, 0)
     if not (risk := COLLAPSE.risk(lost_decades(gap, one_minus_c0))):
         return None
@@ -60,7 +93,7 @@ def conditioning(spread: float, *, is_orthogonal: bool) -> Finding | None:
         if is_orthogonal
         else "Use orthogonal weights"
     )
-    fix = f"{first}, or {_times_as_wide(spread / CONDITIONING.medium)}."
+    fix = f"{first}{_or_widen(spread / CONDITIONING.medium)}."
     return Finding("ill_conditioned", cause, fix, spread, risk)
 
 
@@ -79,5 +112,5 @@ def seed_spread(log_grad_var: float) -> Finding | None:
         f"Seeds disagree: the log of the gradient gain has a variance of about {log_grad_var:.3g}, so one "
         f"standard deviation is a factor of {format_log(math.sqrt(log_grad_var), 3)}."
     )
-    fix = f"Use fewer layers, or {_times_as_wide(log_grad_var / GRADIENT_SPREAD.medium)}."
+    fix = f"Use fewer layers{_or_widen(log_grad_var / GRADIENT_SPREAD.medium)}."
     return Finding("too_narrow", cause, fix, log_grad_var, risk)

@@ -1,5 +1,6 @@
 """`diagnose`: whether training can start, from a network's description alone."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -9,8 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from meanfield import checks
+from meanfield.activations import Activation
+from meanfield.activations.base import integrals
 from meanfield.advice import causes
-from meanfield.advice.findings import Finding, grade, gravest_first, overall_risk, summary
+from meanfield.advice.findings import RISKS, Finding, grade, gravest_first, overall_risk, summary
+from meanfield.advice.remedies import Remedy, remedies
 from meanfield.errors import InputError, MeanfieldWarning, NoAnswerError
 from meanfield.layers import Dense, Dropout
 from meanfield.network import Network, check_network, distinct_layers
@@ -21,6 +25,8 @@ from meanfield.theory.spectra import spectrum
 
 _EXACT_STEP, _SAMPLED_STEP = 1e-6, 0.2  # in log q0; a sampled theory needs one that stands above its noise
 
+MAX_FIX_DEPTH = 1000  # each fix that is tried costs a whole diagnosis
+
 T = TypeVar("T")
 
 
@@ -29,7 +35,7 @@ class Diagnosis(Result):
     """Whether training can start. It promises no accuracy. A number that the theory cannot give is NaN.
 
     Attributes:
-        risk: "low", "medium" or "high": that of the gravest finding, and never "low" if `grad_gain` is unknown.
+        risk: "low", "medium" or "high": that of the gravest finding. Never "low" if `grad_gain` is unknown.
         findings: gravest first.
         notes: what could not be checked, and which numbers are rough.
         grad_gain: the squared gradient norm at layer 0 over that at the output.
@@ -38,6 +44,8 @@ class Diagnosis(Result):
         q_sensitivity: the most by which any layer magnifies a small relative change in `q0`.
         spectrum_spread: the variance of the Jacobian's spectrum over its squared mean, divided by the width.
         log_grad_var, death_probability: as in `finite_width`, for the whole network.
+        fixed_network, fixed_q0: the network and its `q0` after the gravest finding's fix, or None if no fix
+            that was tried removes it.
     """
 
     risk: str
@@ -51,22 +59,30 @@ class Diagnosis(Result):
     spectrum_spread: float
     log_grad_var: float
     death_probability: float
+    fixed_network: Network | None = None
+    fixed_q0: float | None = None
 
     def _rows(self) -> dict[str, str]:
         numbers = {name: value for name, value in self._public_fields().items() if isinstance(value, float)}
-        rows = {"risk": self.risk}
+        numbers.pop("fixed_q0", None)
+        numbers["c"] = round(self.c, 12) + 0.0
+        rows, fixes = {"risk": self.risk}, [finding.fix for finding in self.findings]
         for n, finding in enumerate(self.findings, 1):
-            rows |= {f"finding {n}": summary(finding), f"fix {n}": finding.fix}
+            first = fixes.index(finding.fix) + 1
+            rows[f"finding {n}"] = summary(finding)
+            rows[f"fix {n}"] = finding.fix if first == n else f"The same as fix {first}."
         rows |= {name: f"{value:.5g}" for name, value in numbers.items() if not math.isnan(value)}
         return rows | {f"note {n}": note for n, note in enumerate(self.notes, 1)}
 
 
-def diagnose(net: Network, *, q0: float = 1, c0: float = 0) -> Diagnosis:
+def diagnose(net: Network, *, q0: float = 1, c0: float = 0, try_fixes: bool = True) -> Diagnosis:
     """Grade the risk that training does not start, and give each cause with its number and a fix.
 
     Args:
         q0: the variance at layer 0.
         c0: the cosine between unrelated inputs there.
+        try_fixes: change the network in a few ways and diagnose each, so that a fix gives numbers and the
+            risk that remains. Otherwise fixes are general advice; the verdict is the same, and comes sooner.
 
     >>> from meanfield import mlp
     >>> diagnosis = diagnose(mlp("tanh", depth=100, width=256, weight_var=(5 / 3) ** 2))
@@ -79,6 +95,41 @@ def diagnose(net: Network, *, q0: float = 1, c0: float = 0) -> Diagnosis:
         raise InputError(f"q0 is the variance of the signal to follow; got {q0:g}. Use one such as 1.")
     if c0 == 1:
         raise InputError("c0 is the cosine of two different inputs, so it cannot be 1. Use 0 if unsure.")
+    try_fixes = checks.flag("try_fixes", try_fixes)
+    diagnosis = _assess(net, q0, c0)
+    if not (try_fixes and diagnosis.findings):
+        return diagnosis
+    if net.depth > MAX_FIX_DEPTH:
+        note = f"Fixes are general advice: none is tried on more than {MAX_FIX_DEPTH:,} blocks."
+        return dataclasses.replace(diagnosis, notes=(*diagnosis.notes, note))
+    return _with_tried_fixes(diagnosis, net, q0, c0)
+
+
+def _with_tried_fixes(diagnosis: Diagnosis, net: Network, q0: float, c0: float) -> Diagnosis:
+    """Give each finding the mildest of the remedies that remove it and leave the lowest risk."""
+    tried: list[tuple[Remedy, Diagnosis]] = []
+    for remedy in remedies(net, q0, {finding.kind for finding in diagnosis.findings}):
+        tried.append((remedy, _assess(remedy.net, remedy.q0, c0)))
+        if tried[-1][1].risk == "low":
+            break
+    # Trading one grave finding for another is no fix.
+    tried = [(remedy, after) for remedy, after in tried if after.risk != "high"]
+    tried.sort(key=lambda trial: (RISKS.index(trial[1].risk), len(trial[1].findings)))
+    findings = list(diagnosis.findings)
+    for n, finding in enumerate(diagnosis.findings):
+        for remedy, after in tried:
+            if finding.kind not in (left := [each.kind for each in after.findings]):
+                rest = f", from {' and '.join(left)}" if left else ""
+                findings[n] = dataclasses.replace(
+                    finding, fix=f"{remedy} The risk is then {after.risk}{rest}."
+                )
+                if n == 0:
+                    diagnosis = dataclasses.replace(diagnosis, fixed_network=remedy.net, fixed_q0=remedy.q0)
+                break
+    return dataclasses.replace(diagnosis, findings=tuple(findings))
+
+
+def _assess(net: Network, q0: float, c0: float) -> Diagnosis:
     notes: list[str] = []
     layers = _noting(notes, lambda: propagate(net, q0=q0, c0=c0))
     sensitivity, spread = _sensitivity(net, q0, layers), _spectrum_spread(net, q0, notes)
@@ -127,6 +178,9 @@ def _one_of_each_kind(findings: Iterable[Finding | None]) -> tuple[Finding, ...]
 
 
 def _propagation_findings(net: Network, q0: float, layers: Propagation) -> Iterator[Finding | None]:
+    if np.isposinf(layers.log_grad_gain[0]):
+        acts = (layer for layer in distinct_layers(net) if isinstance(layer, Activation))
+        yield from (causes.jump(act) for act in sorted(acts, key=str) if integrals(act).shape.is_steep)
     first, last = layers.one_minus_c[[0, -1]].tolist()
     yield from grade(
         log_grad_gain=float(layers.log_grad_gain[0]),
@@ -137,6 +191,7 @@ def _propagation_findings(net: Network, q0: float, layers: Propagation) -> Itera
         if layers.one_minus_token_c is None
         else float(layers.one_minus_token_c[-1]),
     )
+    yield from causes.detour(layers.log_q, layers.log_grad_gain)
     if any(isinstance(layer, Dropout) and layer.rate for layer in distinct_layers(net)):
         twins = _noting([], lambda: propagate(net, q0=q0, c0=1))
         yield causes.drowning(last, float(twins.one_minus_c[-1]), first)
@@ -145,7 +200,7 @@ def _propagation_findings(net: Network, q0: float, layers: Propagation) -> Itera
 
 
 def _sensitivity(net: Network, q0: float, layers: Propagation) -> float:
-    """The largest d log q / d log q0 of any layer. In a plain stack, that is a product of the map's slopes."""
+    """The largest d log q / d log q0 of any layer. In a plain stack, a product of the map's slopes."""
     step = _SAMPLED_STEP if layers.sampling_error.any() else _EXACT_STEP
     moved = _noting([], lambda: propagate(net, q0=q0 * math.exp(step), c0=1))
     # Past this size the difference of two logs is rounding error.

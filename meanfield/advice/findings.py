@@ -37,7 +37,7 @@ CHAOS = Limits(2, 4)
 COLLAPSE = Limits(1.5, 2.3)
 DRIFT = Limits(3, 8)
 
-_RESCALE = "Initialise with recommend or initialize."
+_RESCALE = "For a plain stack, initialize finds the right one."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -125,7 +125,10 @@ def _gradient(log_gain: float, log_q_ratio: float) -> Finding | None:
     if not (chaos or scale):
         return None
     risk = "high" if "high" in (chaos, scale) else "medium"
-    fix = f"Lower the weight variance, or the scale of residual branches. {_RESCALE}"
+    fix = (
+        f"Lower the weight variance. {_RESCALE} Where normalisation cancels that change, use residual "
+        "branches scaled by 1/sqrt(depth)."
+    )
     return Finding("exploding_gradient", cause, fix, _exp(log_gain), risk)
 
 
@@ -143,7 +146,10 @@ def _collapse(last: float, first: float) -> Finding | None:
     if not (risk := COLLAPSE.risk(lost_decades(last, first))):
         return None
     cause = f"Different inputs end up alike: their cosine goes from {_cosine(first)} to {_cosine(last)}."
-    fix = "Shape the activation (keep_activation=False), or use residual blocks scaled by 1/sqrt(depth)."
+    fix = (
+        "Use residual blocks scaled by 1/sqrt(depth), or shape the activation, as initialize does with "
+        "keep_activation=False."
+    )
     return Finding("collapse", cause, fix, 1 - last, risk)
 
 
@@ -159,5 +165,5 @@ def _drift(log_q_ratio: float) -> Finding | None:
     if not (risk := DRIFT.risk(abs(log_q_ratio) / math.log(10))):
         return None
     cause = f"The signal's mean square is multiplied by {format_log(log_q_ratio, 3)} on its way through."
-    fix = f"{'Lower' if log_q_ratio > 0 else 'Raise'} the weight variance, or normalise. {_RESCALE}"
+    fix = f"{'Lower' if log_q_ratio > 0 else 'Raise'} the weight variance. {_RESCALE} Or normalise."
     return Finding("unstable_variance", cause, fix, _exp(log_q_ratio), risk)

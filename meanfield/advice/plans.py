@@ -14,6 +14,7 @@ from meanfield.advice import findings
 from meanfield.advice.candidates import Candidate, candidates
 from meanfield.advice.causes import SENSITIVITY
 from meanfield.advice.diagnosis import Diagnosis, diagnose
+from meanfield.advice.remedies import rounded
 from meanfield.advice.shaping import ShapedActivation
 from meanfield.network import Network, mlp
 from meanfield.results import Result, plain
@@ -22,7 +23,7 @@ MAX_PLAN_DEPTH = 10_000  # every candidate is followed through every layer
 
 _DECADES = np.arange(-24, 25) / 4
 _WEIGHT_REASONS = {
-    "orthogonal": "Square orthogonal weights add nothing to the spectrum's relative variance; Gaussian ones add 1 a layer.",
+    "orthogonal": "Orthogonal weights add nothing to the spectrum's relative variance; Gaussian add 1 a layer.",
     "gaussian": "Gaussian weights need no factorisation, but widen the Jacobian's spectrum.",
 }
 
@@ -39,7 +40,7 @@ class Plan(Result):
         q_range: the lowest and highest such variance at which gradients and q stay in bounds, searched a
             millionfold to each side of `q`. NaN if they are out of bounds at `q` itself.
         network: the stack, for `diagnose(plan.network, q0=plan.q)` and the like.
-        diagnosis: the result of that call.
+        diagnosis: the result of that call, with `try_fixes=False`.
         reasons, caveats: sentences.
         runners_up: the other plans considered, best first.
     """
@@ -124,13 +125,20 @@ def recommend(act: Any, *, depth: int, width: int, keep_activation: bool = True)
 
 
 def _risks(plan: Plan) -> list[int]:
-    return [sum(f.risk == risk for f in plan.diagnosis.findings) for risk in ("high", "medium")]
+    """Smaller is better. A gradient that is lost or blown up outweighs any number of other findings."""
+    grave = [finding.kind for finding in plan.diagnosis.findings if finding.risk == "high"]
+    return [
+        findings.RISKS.index(plan.diagnosis.risk),
+        sum(kind.endswith("_gradient") for kind in grave),
+        len(grave),
+        len(plan.diagnosis.findings),
+    ]
 
 
 def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
-    name, act, weight_var, bias_var, q, reason, weights = candidate
+    name, act, weight_var, bias_var, q, reason, weights, _ = candidate
     net = mlp(act, depth=depth, width=width, weight_var=weight_var, bias_var=bias_var, weights=weights)
-    diagnosis, q_range = diagnose(net, q0=q), _tolerated_variances(candidate, depth)
+    diagnosis, q_range = diagnose(net, q0=q, try_fixes=False), _tolerated_variances(candidate, depth)
     caveats = [findings.summary(finding) for finding in diagnosis.findings]
     if not math.isnan(q_range[0]):
         caveats.append(_scale_caveat(q, *q_range))
@@ -141,10 +149,11 @@ def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
 
 
 def _scale_caveat(q: float, low: float, high: float) -> str:
+    least, most = (rounded(math.sqrt(end / q), 2) for end in (low, high))
     return (
-        f"Scale the first layer so that its pre-activations have variance {q:g}. Gradients and q stay in bounds "
-        f"from {low:.2g} to {high:.2g}, which allows inputs {math.sqrt(low / q):.2g} to {math.sqrt(high / q):.4g} "
-        "times as large as planned."
+        f"Scale the first layer so that its pre-activations have variance {q:g}. Gradients and q stay in "
+        f"bounds from {low:g} to {high:g}, which allows inputs {least:g} to {most:g} times as large as "
+        "planned."
     )
 
 
@@ -164,6 +173,6 @@ def _tolerated_variances(candidate: Candidate, depth: int) -> tuple[float, float
     is_calm &= [not findings.grade(log_grad_gain=gain, log_q_ratio=ratio) for gain, ratio in ratios]
     if not is_calm[len(start) // 2]:
         return math.nan, math.nan
-    low = _DECADES[_DECADES > _DECADES[~is_calm & (_DECADES < 0)].max(initial=-np.inf)][0]
-    high = _DECADES[_DECADES < _DECADES[~is_calm & (_DECADES > 0)].min(initial=np.inf)][-1]
-    return float(candidate.q * 10**low), float(candidate.q * 10**high)
+    low = _DECADES[_DECADES[~is_calm & (_DECADES < 0)].max(initial=-np.inf) < _DECADES][0]
+    high = _DECADES[_DECADES[~is_calm & (_DECADES > 0)].min(initial=np.inf) > _DECADES][-1]
+    return rounded(candidate.q * 10**low, 3), rounded(candidate.q * 10**high, 3)

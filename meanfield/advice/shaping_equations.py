@@ -91,7 +91,7 @@ def _solve(shape: Shape, conditions: list[Condition], nonlinearity: float) -> Af
 
 
 def _solve_without_variance_slope(shape: Shape, conditions: list[Condition]) -> Affine | None:
-    """Only β/α matters at a lone corner, as ReLU's. So fix β, and take the solution whose Q′(1) is nearest 1."""
+    """Only β/α matters at a lone corner, as ReLU's. So fix β, and take the Q′(1) nearest to 1."""
     log_scales, solutions = np.linspace(-6, 6, 97), []
     for condition, shift in product(conditions, (1.0, 0.0, -1.0)):
 

@@ -14,11 +14,12 @@ def diagnose(
     flags: NetworkFlags,
     q0: Q0 = 1,
     c0: Annotated[float, Option(help="The cosine between unrelated inputs at layer 0.")] = 0,
+    try_fixes: Annotated[bool, Option(help="Otherwise fixes are general advice, which is quicker.")] = True,
     as_json: Json = False,
 ) -> None:
     """Say whether training can start, and if not, why and what to change."""
     net = flags.build()
-    diagnosis = mf.diagnose(net, q0=q0, c0=c0)
+    diagnosis = mf.diagnose(net, q0=q0, c0=c0, try_fixes=try_fixes)
     emit(diagnosis.to_dict(), f"{flags.title(net)}\n{diagnosis!r}", as_json)
 
 
