@@ -28,6 +28,21 @@ from meanfield.theory.spectra.cells import Cells, Complexes, Tables
 from meanfield.theory.spectra.factors import Gate
 from meanfield.theory.spectra.products import Product
 
+_ROUNDING = 2e-15  # of a sum of a few logs of order 1
+
+
+def _one_plus_exp(x: Complexes) -> Complexes:
+    """To full relative precision beside its zero, where a narrow spectrum lies."""
+    result = 1 + np.exp(x)
+    near = x[is_near := abs(result) < 0.01]
+    result[is_near] = -np.expm1(near - 1j * np.copysign(np.pi, near.imag))
+    return result
+
+
+def _denoised(miss: Complexes) -> Complexes:
+    """Where an equation is nearly flat, its rounding error alone would keep Newton's steps from settling."""
+    return np.where(abs(miss) < _ROUNDING, 0, miss)
+
 
 class Counts(NamedTuple):
     """Each [points, products]. Both are carried, since either can be tiny."""
@@ -38,7 +53,7 @@ class Counts(NamedTuple):
 
     @classmethod
     def of(cls, logit: Complexes, rank: Floats) -> "Counts":
-        return cls(rank / (1 + np.exp(logit)), rank / (1 + np.exp(-logit)), rank)
+        return cls(rank / _one_plus_exp(logit), rank / _one_plus_exp(-logit), rank)
 
     def rest(self, size: Floats) -> Complexes:
         """size - above."""
@@ -139,7 +154,7 @@ class Level:
         rest = own.rest(gates.size)
         wanted, pull = np.log(rest / own.above), own.fall / rest + own.fall / own.above
         logit, steepness = self._tables.logit(log_y)
-        offset, gain = (wanted - logit) / steepness, pull / steepness
+        offset, gain = _denoised(wanted - logit) / steepness, pull / steepness
 
         def spread(change: Complexes, out: Complexes) -> None:
             out[..., self._gate_logs] = _shifted(gain * change[..., gates.owner], offset)
@@ -158,14 +173,14 @@ class Level:
         branch_log_y = np.log(branch_rest) - np.log(branch.above) + within.value + inner.log_mean
 
         # Two equations in the changes of the two logits: a × identity + b × branch = -miss - c × whole.
-        miss_1 = log_square + branch_log_y - 2 * np.log(branch_rest)
+        miss_1 = _denoised(log_square + branch_log_y - 2 * np.log(branch_rest))
         a_1, b_1 = log_square_slope, branch.fall / branch.above - branch.fall / branch_rest + within.slope
         # The counts add up. Of the three ways to write that as a sum, the smallest keeps the most digits.
         totals = np.array([whole.above, identity.below, branch_rest])
         form = abs(totals).argmin(axis=0)
         left = np.choose(form, [identity.above + branch.above, rest + branch.above, rest + identity.above])
         right = np.choose(form, totals)
-        miss_2 = np.log(left / right)
+        miss_2 = _denoised(np.log(left / right))
         a_2 = -identity.fall / np.where(form == 1, right, left)
         b_2 = -branch.fall / np.where(form == 2, right, left)
         c_2 = whole.fall / np.where(form == 0, right, left)

@@ -94,6 +94,8 @@ class Law:
                 counts.rest(root.width)[:, 0] / root.width
             )
             potential += (1 - self.zero_mass) * log_y - (np.log(gaps) + log_y[:, None]) @ self.atom_masses
+            # The rest of the way to the axis, without which a narrow law would leak past its edges.
+            potential += 1j * angle * (below - (1 / gaps) @ self.atom_masses)
             mass = np.clip(potential.imag / np.pi, 0, self.continuous_mass)
         return np.array([density, mass, tangent[:, 0].real])
 

@@ -20,6 +20,7 @@ Factor = TypeVar("Factor", Gate, "Product")
 _MOST_KEPT_APART = 64
 _BIN = 0.01  # in log q and in a branch's log gain; merging within it errs by about a tenth of its square
 _MAX_GATES = 4000
+_SETTLED_LOG_Q = 32.0  # under a millionth of the units then lie in a rectifier-like activation's bend
 _LEAST_LOG_GAIN = -40.0  # of a branch that changes anything
 
 
@@ -42,12 +43,17 @@ def _size(units: float) -> float:
     return float(f"{units:.12g}")
 
 
+def _settled(gate: Gate) -> Gate:
+    """A rectifier-like gate stops changing with q, but the gap between its two slopes grows too empty to cross."""
+    return gate._replace(log_q=min(gate.log_q, _SETTLED_LOG_Q)) if gate.tables.shape.far else gate
+
+
 def reduce(chain: Chain) -> Product:
     powers: dict[float, float] = defaultdict(float)
     for size, power in chain.powers.items():
         powers[_size(size)] += power
     gates, rank = [], _size(chain.narrowest)
-    for gate, count in Counter(chain.gates).items():
+    for gate, count in Counter(map(_settled, chain.gates)).items():
         size = _size(gate.width * open_fraction(gate.tables, gate.log_q))
         powers[_size(gate.width)] -= count
         powers[size] += count

@@ -12,12 +12,14 @@ from meanfield.errors import NoAnswerError
 from meanfield.integrals.closed_forms import Rectifier, Sine
 from meanfield.integrals.gaussian import Integrals
 from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
+from meanfield.roots import turning_points
 
 _REACH = 38.0
 _GAUSSIAN_EDGES = mirrored([0, 2, 4, 6.5, 9, 13, _REACH])
 _PANELS_AT_ONCE = 4000
 _WORST_ERROR = 1e-5
 _PROBES = mirrored(np.geomspace(1e-12, 1e12, 193))
+_NEAR = np.linspace(-8, 8, 1000)
 
 
 class Flats(NamedTuple):
@@ -42,15 +44,17 @@ class Survey(NamedTuple):
 @lru_cache(maxsize=128)
 def survey(tables: Integrals) -> Survey:
     shape, flats, curved = tables.shape, [], []
+    turns = turning_points(shape.slope, _NEAR, 1e3 * shape.precision)  # where it may just touch zero
     for low, high in itertools.pairwise([-np.inf, *np.unique(shape.kinks), np.inf]):
         x = (_PROBES[:, None] + [end for end in (0, low, high) if np.isfinite(end)]).ravel()
+        x = np.concatenate([x, turns])
         x = x[(x > low + 1e-10 * abs(x)) & (x < high - 1e-10 * abs(x))]
         slopes = shape.slope(x)
         if len(x) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max() < np.inf:
             flats.append((low, high, np.median(slopes) ** 2))
         elif len(x):
             curved.append(slopes)
-    usual = abs(shape.slope(np.linspace(-8, 8, 1000))).max()
+    usual = abs(shape.slope(_NEAR)).max()
     return Survey(
         Flats(*np.reshape(flats, (-1, 3)).T),
         is_all_flat=not curved,
