@@ -2,8 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError
 
 Shape = tuple[int, ...]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # positional and keyword
 MAX_SEED = 2**32 - 1
 ROOT = "model"  # the name of the outermost module, which has no path
 
@@ -43,14 +44,22 @@ class Call:
     kind: str
     has_parameters: bool  # its own or its descendants'
     affine: Affine | None = None
-    drops: bool = False  # dropout at a rate above zero
+    dropout: float = 0  # its rate
     children: list["Call"] = field(default_factory=list)
     is_relay: bool = False  # it returns its last child's output untouched
+    is_beside: bool = False  # a linear layer with the same input as the one before, as a second head has
 
     def walk(self) -> Iterator["Call"]:
         for child in self.children:
             yield child
             yield from child.walk()
+
+
+def heads(top: Call) -> list[str]:
+    """The last linear layer to run, and those before it that take the same input."""
+    layers = [call for call in top.walk() if call.affine]
+    first = max((i for i, layer in enumerate(layers) if not layer.is_beside), default=0)
+    return [layer.name for layer in layers[first:]]
 
 
 class Survey:
@@ -59,12 +68,15 @@ class Survey:
     def __init__(self) -> None:
         self.top = Call("", "", True)
         self._open, self._last, self._edits = [self.top], None, 0
+        self._last_input = None
 
     @property
     def current(self) -> Call:
         return self._open[-1]
 
-    def enter(self, call: Call) -> None:
+    def enter(self, call: Call, x: Any) -> None:
+        if call.affine:
+            call.is_beside, self._last_input = x is not None and x is self._last_input, x
         self.current.children.append(call)
         self._open.append(call)
 
@@ -98,10 +110,23 @@ class Adapter(ABC):
     variables: Any = None
     token_axis: int | None = 1  # of a three-dimensional output
     epsilon = 0.0  # the rounding error of the coarsest output that `survey` saw
+    hint = ""  # on how the model is called, for when it fails on the batch
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:
         """The floating-point parameters by path. A tied one is the same object under each of its names."""
+
+    def identity(self, parameter: Any) -> Hashable:
+        """Equal for tied parameters."""
+        return id(parameter)
+
+    def is_alias(self, layer: str, other: str) -> bool:
+        """Whether two names lead to one module."""
+        return False
+
+    def frozen(self) -> set[str]:
+        """The parameters that do not train, in a model where others do."""
+        return set()
 
     @abstractmethod
     def numpy(self, array: Any) -> Floats:
@@ -124,6 +149,10 @@ class Adapter(ABC):
     @abstractmethod
     def functions(self) -> dict[str, Any]:
         """By path, the modules and functions that the model holds and that might be activations."""
+
+    @abstractmethod
+    def stock_functions(self) -> list[Any]:
+        """The framework's own activations that the catalogue lacks."""
 
     @abstractmethod
     def evaluate(self, function: Any, x: Floats) -> Floats:
@@ -158,52 +187,10 @@ def may_be_activation(path: str, value: Any) -> bool:
     )
 
 
-def arguments(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tuple holds positional arguments and a mapping keyword ones. A list of numbers is an array."""
-
-    def clean(value: Any) -> Any:
-        first = value
-        while isinstance(first, list) and first:
-            first = first[0]
-        if isinstance(value, list) and isinstance(first, int | float):
-            try:
-                return np.asarray(value)
-            except ValueError:
-                raise InputError("batch has rows of unequal length. Pad them to one length.") from None
-        if 0 in getattr(value, "shape", ())[:1]:
-            raise InputError("batch is empty. Give it some examples.")
-        if hasattr(value, "dtype") and (value != value).any():
-            raise InputError("batch holds NaN. Give finite inputs.")
-        return value
-
-    if batch is None or isinstance(batch, str | Iterator) or type(batch).__name__ == "DataLoader":
-        raise InputError(
-            f"batch must be the model's input: an array, a tuple of arguments or a dict of keyword ones; "
-            f"got a {type(batch).__name__}. From a loader, take the inputs of next(iter(loader))."
-        )
-    if isinstance(batch, Mapping):
-        return (), {key: clean(value) for key, value in batch.items()}
-    return tuple(map(clean, batch if isinstance(batch, tuple) else (batch,))), {}
-
-
 def no_output() -> InputError:
     return InputError(
         "model returns no floating-point array. Give a model that returns its logits or features."
     )
-
-
-@contextmanager
-def running_on_batch() -> Iterator[None]:
-    """Explain an error from the model's first run, which is most often a batch that does not fit."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"model failed on batch ({type(error).__name__}: {str(error)[:300]}). Give the inputs alone, "
-            "without labels: an array, a tuple of arguments or a dict of keyword ones."
-        ) from error
 
 
 def require(package: str) -> None:

@@ -36,11 +36,12 @@ def _looks_drawn(values: Floats) -> bool:
 
 def find_copies(adapter: Adapter) -> dict[Part, Part]:
     """Each random parameter that repeats an earlier one without being tied to it, and that earlier one."""
-    groups, seen = defaultdict(list), set()
+    groups, seen, frozen = defaultdict(list), set(), adapter.frozen()
     for name, parameter in adapter.parameters().items():
-        if id(parameter) in seen:
+        # A frozen copy, such as a target network, is meant.
+        if name in frozen or adapter.identity(parameter) in seen:
             continue
-        seen.add(id(parameter))
+        seen.add(adapter.identity(parameter))
         values = adapter.numpy(parameter)
         is_stacked = values.ndim > 1 and len(values) > 1 and bool((values == values[0]).all())
         for place, part in enumerate(values) if is_stacked else [(None, values)]:

@@ -1,12 +1,30 @@
-"""The choice of adapter."""
+"""The choice of adapter, and the model's first run."""
 
 from typing import Any
 
 from meanfield.errors import InputError
-from meanfield.frameworks.adapter import Adapter, is_instance
+from meanfield.frameworks.adapter import Adapter, Arguments, Call, is_instance
+from meanfield.frameworks.batches import forms
 
 
-def adapter_for(model: Any, batch: Any, variables: Any, seed: int) -> Adapter:
+def surveyed(model: Any, batch: Any, variables: Any, seed: int) -> tuple[Adapter, Call]:
+    """An adapter that holds the first form of the batch on which the model runs, and the calls it made."""
+    errors = []
+    for arguments in forms(batch):
+        adapter = _adapter_for(model, arguments, variables, seed)
+        try:
+            return adapter, adapter.survey()
+        except InputError:
+            raise
+        except Exception as error:  # most often, a batch that does not fit
+            errors.append(error)
+    raise InputError(
+        f"model failed on batch ({type(errors[0]).__name__}: {str(errors[0])[:300]}). Give several examples' "
+        f"inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.{adapter.hint}"
+    ) from errors[0]
+
+
+def _adapter_for(model: Any, batch: Arguments, variables: Any, seed: int) -> Adapter:
     if is_instance(model, "flax.linen"):
         from meanfield.frameworks.linen_adapter import LinenAdapter
 

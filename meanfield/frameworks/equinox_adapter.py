@@ -10,7 +10,7 @@ import jax
 from meanfield.activations import Activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
-from meanfield.frameworks.adapter import Affine, Shape, may_be_activation
+from meanfield.frameworks.adapter import Affine, Arguments, Shape, may_be_activation
 from meanfield.frameworks.containers import join, leaves, map_leaves
 from meanfield.frameworks.jax_adapter import Around, JaxAdapter, Leaf, intercepted, is_float, like
 
@@ -39,9 +39,14 @@ def _is_bare_module(value: Any) -> bool:
 
 class EquinoxAdapter(JaxAdapter):
     axes = 1
+    hint = " An Equinox model is called on one example at a time, through jax.vmap."
 
-    def __init__(self, model: eqx.Module, batch: Any, variables: Any, seed: int) -> None:
+    def __init__(self, model: eqx.Module, batch: Arguments, variables: Any, seed: int) -> None:
         super().__init__(model, batch, variables, seed)
+        if hasattr(model, "__wrapped__"):
+            raise InputError(
+                "model is wrapped in a transformation such as filter_jit. Give the module itself."
+            )
         modules = _modules(model).values()
         if variables is None and any(isinstance(module, eqx.nn.StateIndex) for module in modules):
             raise InputError("This model is stateful. Pass its eqx.nn.State as variables=.")

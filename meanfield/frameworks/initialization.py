@@ -2,7 +2,9 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,10 +14,11 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError, MeanfieldWarning, warn
 from meanfield.frameworks.adapter import MAX_SEED, Adapter, Call, Tap, owner
 from meanfield.frameworks.copies import redraw_copies
-from meanfield.frameworks.dispatch import adapter_for
+from meanfield.frameworks.dispatch import surveyed
 from meanfield.frameworks.laws import unit_kernel
-from meanfield.frameworks.stacks import NotPlainError, Stack, find_stack, swap_activation
-from meanfield.network import mlp
+from meanfield.frameworks.stacks import NotPlainError, Stack, find_stack, protected, swap_activation
+from meanfield.layers import Dense, Dropout
+from meanfield.network import Network
 from meanfield.results import Result
 
 if TYPE_CHECKING:
@@ -65,7 +68,8 @@ def initialize(
 
     A plain stack of linear or convolution layers gets `recommend`'s plan, with its first layer scaled to
     the batch and its head scaled to outputs of mean square 0.5. In any other model, only layers that are
-    copies of one another are redrawn. If this fails, the model is as it was.
+    copies of one another are redrawn, so read the result's `skipped`. Tied layers, and the frozen part of a
+    model, are left alone. If this fails, the model is as it was.
 
     Args:
         batch: typical inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.
@@ -74,8 +78,7 @@ def initialize(
     """
     seed = checks.count("seed", seed, limit=MAX_SEED, least=0)
     keep_activation = checks.flag("keep_activation", keep_activation)
-    adapter, rng = adapter_for(model, batch, variables, seed), np.random.default_rng([seed, _STREAM])
-    top = adapter.survey()
+    (adapter, top), rng = surveyed(model, batch, variables, seed), np.random.default_rng([seed, _STREAM])
     with adapter.undone_on_error():
         try:
             stack = find_stack(adapter, top)
@@ -83,17 +86,31 @@ def initialize(
             plan, changed = None, redraw_copies(adapter, rng)
             skipped = _left_alone(adapter, changed, f"the model is not a plain stack: {reason}")
         else:
-            plan = advice.recommend(
-                stack.act, depth=len(stack.activated), width=stack.width, keep_activation=keep_activation
-            )
-            swapped = [] if plan.activation is stack.act else swap_activation(adapter, stack, plan.activation)
+            plan, swapped, unswapped = _choose_plan(adapter, stack, keep_activation)
             changed = _write_plan(adapter, stack, plan, rng)
             changed |= dict.fromkeys(swapped, f"{stack.act} replaced by {plan.activation}")
             skipped = _left_alone(
                 adapter, changed, "not a linear or convolution layer that the batch ran through"
             )
-            skipped |= _shortfalls(top, stack, plan)
+            skipped |= unswapped | _shortfalls(top, stack, plan)
     return Initialization(adapter.model, adapter.variables, changed, skipped, plan)
+
+
+def _choose_plan(
+    adapter: Adapter, stack: Stack, keep_activation: bool
+) -> tuple["Plan", list[str], dict[str, str]]:
+    """The plan, the paths at which its activation was swapped in, and the reason if that could not be done."""
+    recommend = partial(advice.recommend, stack.act, depth=len(stack.activated), width=stack.width)
+    plan = recommend(keep_activation=keep_activation)
+    if plan.activation.name == stack.act.name:
+        return plan, [], {}
+    try:
+        with adapter.undone_on_error():
+            return plan, swap_activation(adapter, stack, plan.activation), {}
+    except InputError:
+        if (plan := recommend(keep_activation=True)).diagnosis.risk != "low":
+            raise
+    return plan, [], {stack.act.name: "written into the model's code, so it is kept; the risk is low with it"}
 
 
 class _MeanSquares(Tap):
@@ -144,7 +161,7 @@ def _write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Gen
 
 
 def _target(stack: Stack, plan: "Plan", index: int) -> float:
-    return OUTPUT_Q if index == stack.head else plan.q
+    return OUTPUT_Q if index in stack.heads else plan.q
 
 
 def _measure(adapter: Adapter, stack: Stack, indices: list[int]) -> list[float]:
@@ -165,35 +182,41 @@ def _measure(adapter: Adapter, stack: Stack, indices: list[int]) -> list[float]:
 
 
 def _left_alone(adapter: Adapter, changed: dict[str, str], reason: str) -> dict[str, str]:
-    skipped, first_names = {}, dict[int, str]()
+    special, first_names = protected(adapter), dict[Hashable, str]()
+    skipped = {}
     for name, parameter in adapter.parameters().items():
-        if (first := first_names.setdefault(id(parameter), name)) != name:
-            skipped[owner(name)] = f"tied to {first}, and still is"
-        else:
-            skipped.setdefault(owner(name), reason)
+        first = first_names.setdefault(adapter.identity(parameter), owner(name))
+        if first == owner(name) or not adapter.is_alias(first, owner(name)):
+            skipped[owner(name)] = special.get(owner(name), reason)
     return {name: text for name, text in skipped.items() if name not in changed}
 
 
 def _shortfalls(top: Call, stack: Stack, plan: "Plan") -> dict[str, str]:
     """Where the model differs from the network planned for. Warns if it may still not train."""
-    skipped = {call.name: "the plan is for dropout off" for call in top.walk() if call.drops}
+    skipped = {call.name: "the plan is for dropout off" for call in top.walk() if call.dropout}
     unbiased = [stack.names[i] for i in stack.hidden if plan.bias_var and not stack.layers[i].bias]
     skipped |= {f"{name}.bias": f"there is none to take bias_var {plan.bias_var:.6g}" for name in unbiased}
-    bias_var = plan.bias_var * (1 - len(unbiased) / max(len(stack.hidden), 1))
-    written = mlp(
-        plan.activation,
-        depth=len(stack.activated),
-        width=stack.width,
-        weight_var=plan.weight_var,
-        bias_var=bias_var,
-        weights=plan.weights,
-    )
-    diagnosis = advice.diagnose(written if unbiased else plan.network, q0=plan.q)
+    diagnosis, depth = plan.diagnosis, len(stack.activated)
+    remedies = ["Give the hidden layers biases, or use keep_activation=False."] * bool(unbiased)
+    kept = math.prod(1 - min(rate, 0.999) for rate in _dropout_rates(top, stack)) ** (1 / depth)
+    remedies += ["Lower the dropout inside the stack: the plan is for none."] * (kept < 1)
+    if remedies:  # judge the stack as it is, with both differences spread evenly over its layers
+        bias_var = plan.bias_var * (1 - len(unbiased) / max(len(stack.hidden), 1))
+        dense = Dense(weight_var=plan.weight_var, bias_var=bias_var, weights=plan.weights)
+        block = (plan.activation, *[Dropout(rate=1 - kept)] * (kept < 1), dense)
+        diagnosis = advice.diagnose(Network([block] * depth, width=stack.width), q0=plan.q, try_fixes=False)
     if diagnosis.risk == "high":
         worst = diagnosis.findings[0]
-        fix = "Give the hidden layers biases, or use keep_activation=False." if unbiased else worst.fix
+        fix = worst.fix if plan.diagnosis.risk == "high" else " ".join(remedies)
         warn(
             f"The best plan was written, but training may still not start. {worst.cause} {fix}",
             MeanfieldWarning,
         )
     return skipped
+
+
+def _dropout_rates(top: Call, stack: Stack) -> list[float]:
+    """Those of the dropout layers between the stack's first layer and its last."""
+    calls = list(top.walk())
+    places = [i for i, call in enumerate(calls) if call.name in stack.names]
+    return [call.dropout for call in calls[places[0] : places[-1]] if call.dropout]

@@ -18,14 +18,15 @@ import numpy as np
 
 from meanfield.checks import Floats
 from meanfield.frameworks import adapter
-from meanfield.frameworks.adapter import ROOT, Adapter, Affine, Call, Shape, Survey, Tap, owner
+from meanfield.frameworks.adapter import ROOT, Adapter, Affine, Arguments, Call, Shape, Survey, Tap, owner
+from meanfield.frameworks.batches import to_numpy
 from meanfield.frameworks.containers import main_array, map_leaves, replaced
 
 # (path, module, its own call, positional arguments, keyword arguments) -> output
 Around = Callable[[str, Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _MODES = {
-    "Dropout": {"deterministic": True, "inference": True},
+    "Dropout": {"inference": True, "deterministic": True},
     "MultiHeadAttention": {"deterministic": True},
     "MultiHeadDotProductAttention": {"deterministic": True},
     "BatchNorm": {"use_running_average": False, "inference": False},
@@ -48,10 +49,11 @@ def like(values: Floats, old: Any) -> Any:
 
 
 def mode_of(module: Any) -> dict[str, bool]:
-    """The arguments that turn this module's dropout off, or its batch statistics on."""
+    """The argument that turns this module's dropout off, or its batch statistics on."""
     mode = next((_MODES[base.__name__] for base in type(module).__mro__ if base.__name__ in _MODES), {})
     accepted = inspect.signature(type(module).__call__).parameters if mode else ()
-    return {flag: value for flag, value in mode.items() if flag in accepted}
+    # Equinox also takes Flax's name for the flag, but warns about it.
+    return next(({flag: value} for flag, value in mode.items() if flag in accepted), {})
 
 
 def call_in_mode(
@@ -94,17 +96,17 @@ def intercepted(modules: dict[str, Any], names: Collection[str] | None, around: 
 class JaxAdapter(Adapter):
     axes = 2  # of a batch of vectors, as a module sees it
 
-    def __init__(self, model: Any, batch: Any, variables: Any, seed: int) -> None:
+    def __init__(self, model: Any, batch: Arguments, variables: Any, seed: int) -> None:
         self.model, self.variables, self._seed = model, variables, seed
         self._inputs: dict[str, Any] = {}
-        self._arguments = map_leaves(self._set_aside, adapter.arguments(batch))
+        self._arguments = map_leaves(self._set_aside, batch)
         self._programs: dict[Any, Any] = {}
         self._tap = Tap()
         self._errors: list[Exception] = []
 
     def _set_aside(self, path: str, value: Any) -> Any:
         if adapter.is_instance(value, "torch", "Tensor"):
-            value = value.detach().cpu().numpy()
+            value = to_numpy(value)
         if isinstance(value, jax.Array | np.ndarray):
             self._inputs[path] = jnp.asarray(value)
         return value
@@ -130,6 +132,10 @@ class JaxAdapter(Adapter):
 
     def numpy(self, array: Any) -> Floats:
         return np.array(array.array if isinstance(array, Leaf) else array[...], dtype=np.float64)
+
+    def stock_functions(self) -> list[Any]:
+        names = ("hard_swish", "hard_sigmoid", "soft_sign", "log_sigmoid", "squareplus")
+        return [*(getattr(jax.nn, name) for name in names), jnp.arctan, jnp.cos, jnp.abs]
 
     def evaluate(self, function: Any, x: Floats) -> Floats:
         return self.numpy(function(jnp.asarray(x)))
@@ -167,18 +173,17 @@ class JaxAdapter(Adapter):
 
         def around(path: str, module: Any, call: Any, positional: Any, keywords: Any) -> Any:
             kind = type(module).__name__
-            drops = kind == "Dropout" and bool(getattr(module, "rate", 1))
+            dropout = getattr(module, "rate", getattr(module, "p", 0)) if kind == "Dropout" else 0
             is_rescaled = survey.current.kind in ("WeightNorm", "SpectralNorm")
             affine = None if is_rescaled else self.affine(path, module, shapes)
-            survey.enter(Call(path or ROOT, kind, path in holders, affine, drops))
+            survey.enter(Call(path or ROOT, kind, path in holders, affine, dropout), self.main(positional))
             output = call(*positional, **keywords)
             survey.leave(y := self.main(output))
             if y is not None:
                 self.epsilon = max(self.epsilon, float(jnp.finfo(y.dtype).eps))
             return output
 
-        with adapter.running_on_batch():
-            jax.eval_shape(lambda *data: self._output(*data, None, around), self.state(), self._inputs)
+        jax.eval_shape(lambda *data: self._output(*data, None, around), self.state(), self._inputs)
         return survey.top
 
     def run(

@@ -10,7 +10,7 @@ from flax import linen
 from meanfield.activations import Activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
-from meanfield.frameworks.adapter import Affine, Shape, may_be_activation
+from meanfield.frameworks.adapter import Affine, Arguments, Shape, may_be_activation
 from meanfield.frameworks.containers import join, leaves, map_leaves
 from meanfield.frameworks.flax_layers import flax_affine
 from meanfield.frameworks.jax_adapter import Around, JaxAdapter, Leaf, call_in_mode, is_float, like, mode_of
@@ -24,7 +24,7 @@ def _natural(name: str) -> list[Any]:
 
 
 class LinenAdapter(JaxAdapter):
-    def __init__(self, model: linen.Module, batch: Any, variables: Any, seed: int) -> None:
+    def __init__(self, model: linen.Module, batch: Arguments, variables: Any, seed: int) -> None:
         if variables is None and model.scope is not None:
             model, variables = model.unbind()
         if not isinstance(variables, Mapping):

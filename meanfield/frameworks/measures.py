@@ -1,6 +1,7 @@
 """Mean squares, cosines and gradient norms of a block's output, in float64."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -104,10 +105,19 @@ class Meter(Tap):
 
     layout: Layout
     rng: np.random.Generator
+    heads: frozenset[str]  # the blocks that are left out of the findings
+    are_zeros_meant: Callable[[], bool]
     readings: dict[int, Reading] = field(default_factory=dict)
     squares: dict[int, float] = field(default_factory=dict)
     source_square: float = math.nan  # of the cotangent
     is_output_cut_off: bool = False
+
+    @property
+    def body(self) -> list[int]:
+        """The tickets of the blocks that are graded. A head changes the scale once, and may do so on purpose."""
+        tickets = sorted(self.readings)
+        body = [ticket for ticket in tickets if self.readings[ticket].name not in self.heads]
+        return body if len(body) > 1 else tickets
 
     def forward(self, ticket: int, name: str, x: Floats | None, y: Floats) -> None:
         self.readings[ticket] = read(name, y, self.layout)
@@ -119,7 +129,7 @@ class Meter(Tap):
 
     def backward(self, ticket: int, gradient: Floats) -> Floats | None:
         new = None
-        if ticket == max(self.readings) and not gradient.any():  # as behind a head that starts at zero
+        if ticket == self.body[-1] and not gradient.any() and self.are_zeros_meant():  # a head starts at zero
             self.is_output_cut_off, gradient = True, (new := self.cotangent(gradient.shape))
         with np.errstate(over="ignore"):
             self.squares[ticket] = float((self.layout.vectors(gradient) ** 2).sum())

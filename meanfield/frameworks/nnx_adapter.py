@@ -9,8 +9,8 @@ from flax import nnx
 
 from meanfield.activations import Activation
 from meanfield.checks import Floats
-from meanfield.frameworks.adapter import Affine, Shape, may_be_activation
-from meanfield.frameworks.containers import join
+from meanfield.frameworks.adapter import Affine, Arguments, Shape, may_be_activation
+from meanfield.frameworks.containers import join, map_leaves
 from meanfield.frameworks.flax_layers import flax_affine
 from meanfield.frameworks.jax_adapter import Around, JaxAdapter, intercepted, is_float, like
 
@@ -21,8 +21,13 @@ def _modules(model: nnx.Module) -> dict[str, Any]:
     return {join(*path): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
 
 
+def _own_copy(_: str, argument: Any) -> Any:
+    """A run would advance the caller's random streams."""
+    return nnx.clone(argument) if isinstance(argument, nnx.Rngs | nnx.RngStream) else argument
+
+
 class NnxAdapter(JaxAdapter):
-    def __init__(self, model: nnx.Module, batch: Any, seed: int) -> None:
+    def __init__(self, model: nnx.Module, batch: Arguments, seed: int) -> None:
         super().__init__(model, batch, None, seed)
         self._undo: list[Callable[[], None]] = []
 
@@ -58,7 +63,7 @@ class NnxAdapter(JaxAdapter):
 
     def apply(self, state: Any, inputs: dict[str, Any], names: Collection[str] | None, around: Around) -> Any:
         twin: Any = nnx.merge(nnx.graphdef(self.model), state, copy=True)
-        positional, keywords = self.filled(inputs)
+        positional, keywords = map_leaves(_own_copy, self.filled(inputs))
         with intercepted(_modules(twin), names, around):
             return twin(*positional, **keywords)
 

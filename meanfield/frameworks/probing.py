@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,12 +13,13 @@ import numpy as np
 from meanfield import checks
 from meanfield.advice.findings import Finding, describe, gravest_first, overall_risk
 from meanfield.checks import Floats
-from meanfield.errors import InputError
+from meanfield.errors import InputError, MeanfieldWarning, warn
 from meanfield.frameworks import verdict
-from meanfield.frameworks.adapter import MAX_SEED, Call, is_instance
+from meanfield.frameworks.adapter import MAX_SEED, Call, heads, is_instance
+from meanfield.frameworks.batches import to_numpy
 from meanfield.frameworks.blocks import named_blocks, repeated_blocks
-from meanfield.frameworks.dispatch import adapter_for
-from meanfield.frameworks.measures import Layout, Mask, Meter, Reading
+from meanfield.frameworks.dispatch import surveyed
+from meanfield.frameworks.measures import Layout, Mask, Meter, Reading, read
 from meanfield.results import Result, format_table
 
 if TYPE_CHECKING:
@@ -116,31 +118,40 @@ def probe(
     seed = checks.count("seed", seed, limit=MAX_SEED, least=0)
     if token_axis is not None:
         token_axis = checks.count("token_axis", token_axis, limit=8, least=-8)
-    adapter = adapter_for(model, batch, variables, seed)
+    adapter, top = surveyed(model, batch, variables, seed)
     is_guess, real = token_axis is None, _mask(mask, batch)
     layout = Layout(adapter.token_axis if is_guess else token_axis, is_guess, real)
-    top = adapter.survey()
     chosen = repeated_blocks(top) if blocks is None else named_blocks(top, blocks)
-    meter = Meter(layout, np.random.default_rng([seed, _STREAM]))
-    adapter.run({block.name for block in chosen}, meter, meter.cotangent)
+    has_zeroed_weights = cache(partial(verdict.has_zeroed_weights, adapter))
+    meter = Meter(layout, np.random.default_rng([seed, _STREAM]), _heads(top, chosen), has_zeroed_weights)
+    output = adapter.run({block.name for block in chosen}, meter, meter.cotangent)
     if not (tickets := sorted(meter.readings)):
         raise InputError("None of the blocks returns a floating-point array. Choose others with blocks=.")
     readings = [meter.readings[ticket] for ticket in tickets]
     _check_layout(layout, readings, has_mask=mask is not None)
     is_differentiable = bool(meter.squares)
     gains = np.array([meter.squares.get(ticket, 0) for ticket in tickets]) / meter.source_square
-    # A head changes the scale once, and `initialize` has it do so on purpose.
-    has_head = len(readings) > 2 and _is_head(top, readings[-1].name)
-    body = slice(-1 if has_head else None)
-    zeros_are_meant = not (gains.all() and all(r.q for r in readings)) and verdict.has_zeroed_weights(adapter)
-    found = verdict.graded(
-        readings[body], gains[body][: None if is_differentiable else 0], zeros_are_meant=zeros_are_meant
-    )
+    is_graded = np.isin(tickets, meter.body)
+    body = [meter.readings[ticket] for ticket in meter.body]
+    left_out = [reading.name for reading, graded in zip(readings, is_graded, strict=True) if not graded]
+    has_zeros = not (gains[is_graded].all() and all(r.q for r in body)) or meter.is_output_cut_off
+    zeros_are_meant = has_zeros and has_zeroed_weights()
+    if zeros_are_meant and (found := verdict.blockage(body, read("", output, layout))):
+        zeros_are_meant = False
+    else:
+        graded_gains = gains[is_graded & is_differentiable]
+        found = verdict.graded(body, graded_gains, zeros_are_meant=zeros_are_meant)
+    if len(readings) == 1 and blocks is None:
+        warn(
+            f"Only {readings[0].name} could be measured, so the risk says nothing about depth. Layers must be "
+            "modules that the model holds and calls.",
+            MeanfieldWarning,
+        )
     found = gravest_first([*found, *verdict.identical_layers(adapter)])
     notes = _notes(layout, readings) + [
         text
         for text, applies in {
-            f"The head, {readings[-1].name}, is left out of the findings.": has_head,
+            f"The findings leave out the head: {', '.join(left_out)}.": bool(left_out),
             "Zeros behind weights that start at zero are by design, and not counted.": zeros_are_meant,
             "The output sends no gradient back, so grad_gain starts from the last block.": meter.is_output_cut_off,
             "No gradient reaches these blocks, so gradients are not graded.": not is_differentiable,
@@ -173,11 +184,14 @@ def _mask(mask: Any, batch: Any) -> Mask | None:
 
 
 def _array(value: Any) -> Any:
-    return value.detach().cpu().double().numpy() if is_instance(value, "torch", "Tensor") else value
+    return to_numpy(value) if is_instance(value, "torch", "Tensor") else value
 
 
 def _check_layout(layout: Layout, readings: list[Reading], *, has_mask: bool) -> None:
-    shape = readings[0].shape
+    if len(shape := readings[0].shape) < 2 and all(len(reading.shape) < 2 for reading in readings):
+        raise InputError(
+            f"The blocks' outputs have shape {shape}, with no axis for examples. Give a batch of several."
+        )
     if not layout.is_guess and all(layout.tokens_at(len(reading.shape)) is None for reading in readings):
         raise InputError(
             f"token_axis={layout.token_axis} does not fit the blocks' outputs, of shape {shape}. They need "
@@ -190,9 +204,20 @@ def _check_layout(layout: Layout, readings: list[Reading], *, has_mask: bool) ->
         )
 
 
-def _is_head(top: Call, name: str) -> bool:
-    last = [call for call in top.walk() if call.affine][-1:]
-    return bool(last) and last[0].name == name
+def _heads(top: Call, blocks: list[Call]) -> frozenset[str]:
+    """The blocks that are a head, or hold one that changes the width and no other weights."""
+    last = set(heads(top))
+    if sum(call.name in last for call in top.walk()) > len(last):  # the last pass of a loop is no head
+        return frozenset()
+
+    def is_head(block: Call) -> bool:
+        layers = [call for call in block.walk() if call.has_parameters and not call.children]
+        resizes = [
+            call.name in last and call.affine and call.affine.inputs != call.affine.outputs for call in layers
+        ]
+        return block.name in last or (bool(layers) and all(resizes))
+
+    return frozenset(block.name for block in blocks if is_head(block))
 
 
 def _notes(layout: Layout, readings: list[Reading]) -> list[str]:
@@ -207,7 +232,11 @@ def _notes(layout: Layout, readings: list[Reading]) -> list[str]:
                 else "Padding is left out."
             )
     if math.isnan(readings[0].one_minus_c):
-        notes.append("c needs two examples that are not zero.")
+        notes.append("c needs two examples that are not zero, so collapse is not checked.")
+    elif readings[0].one_minus_c < 1e-12:
+        notes.append(
+            "The examples are alike at the first block already. Check that those in the batch differ."
+        )
     return notes
 
 

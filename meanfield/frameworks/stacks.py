@@ -1,8 +1,10 @@
 """Recognising a plain stack: linear layers in a chain, with one activation between them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,11 @@ import numpy as np
 from meanfield.activations import Activation, activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
-from meanfield.frameworks.adapter import Adapter, Affine, Call
+from meanfield.frameworks.adapter import Adapter, Affine, Call, heads, owner
 from meanfield.frameworks.links import Experiment, Function, Link, named_candidates
 
 _PROBES = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
+_TOO_SHORT = "it runs fewer than two stock linear or convolution layers that are free to change"
 
 
 class NotPlainError(Exception):
@@ -22,14 +25,14 @@ class NotPlainError(Exception):
 
 @dataclass(frozen=True)
 class Stack:
-    """A layer is hidden if it takes the activation straight from the layer before, and is not the head."""
+    """A layer is hidden if it takes the activation straight from the layer before, and is not a head."""
 
     names: list[str]
     layers: list[Affine]
     act: Activation
     activated: list[int]  # the layers that the activation follows
     hidden: list[int]
-    head: int | None
+    heads: list[int]
     experiment: Experiment
 
     @property
@@ -39,23 +42,21 @@ class Stack:
 
 
 def find_stack(adapter: Adapter, top: Call) -> Stack:
-    affines = {call.name: call.affine for call in top.walk() if call.affine}
-    if not affines:
-        raise NotPlainError("it runs no linear or convolution layer")
-    _check_untied(adapter, affines)
+    affines = _writable_layers(adapter, top)
     experiment = Experiment(adapter, frozenset(affines))
     names, tolerance = experiment.names, experiment.tolerance
     for name, times in Counter(names).items():
         if times != (affines[name].stacked or 1):
             raise NotPlainError(f"layer {name} runs {times} times with the same weights, or is an ensemble")
     layers = [affines[name] for name in names]
-    last = len(layers) - 1
+    last = len(layers) - max(sum(name in affines for name in set(heads(top))), 1)
     if last < 1:
-        raise NotPlainError("it runs fewer than two linear or convolution layers")
+        raise NotPlainError(_TOO_SHORT)
     act = _identify(adapter, experiment, [i for i in range(last) if layers[i].taps])
     # A model that ends on the activation, at the width it had before, has no head.
     is_headless = (
         act is not activation("linear")
+        and last == len(layers) - 1
         and layers[-1].inputs == layers[-1].outputs
         and experiment.elementwise[last].follows(act, tolerance)
     )
@@ -71,32 +72,50 @@ def find_stack(adapter: Adapter, top: Call) -> Stack:
             i < last - 1 or is_headless or not experiment.is_isolated(i)
         ):  # the head is scaled to whatever it gets
             raise NotPlainError(_obstacle(names, i, act))
-    head = None if is_headless else last
-    hidden = [i + 1 for i in direct if i + 1 != head]
+    ends = [] if is_headless else list(range(last, len(layers)))
+    hidden = [i + 1 for i in direct if i + 1 not in ends]
     activated = sorted([*direct, *pooled, *[last] * is_headless])
     if not activated:
         raise NotPlainError(_obstacle(names, 0, act))
-    return Stack(names, layers, act, activated, hidden, head, experiment)
+    return Stack(names, layers, act, activated, hidden, ends, experiment)
 
 
 def _obstacle(names: list[str], index: int, act: Any) -> str:
-    return (
-        f"between layers {names[index]} and {names[index + 1]} there is a skip, a normalisation or something "
-        f"else than {act}"
-    )
+    return f"between layers {names[index]} and {names[index + 1]} there is a skip, a norm or something other than {act}"
 
 
-def _check_untied(adapter: Adapter, affines: dict[str, Affine]) -> None:
-    parameters, holders = adapter.parameters(), dict[int, str]()
-    for name, layer in affines.items():
-        if layer.weight in parameters and holders.setdefault(id(parameters[layer.weight]), name) != name:
-            raise NotPlainError(f"layers {holders[id(parameters[layer.weight])]} and {name} are tied")
+def protected(adapter: Adapter) -> dict[str, str]:
+    """By name, the layers that a plan must not overwrite, and why. Frozen ones are most likely trained."""
+    holders = defaultdict(list)
+    for name, parameter in adapter.parameters().items():
+        holders[adapter.identity(parameter)].append(name)
+    reasons = dict.fromkeys(map(owner, adapter.frozen()), "frozen")
+    for first, *others in holders.values():
+        # A module that is registered under two names is one layer, not two tied ones.
+        if others := [name for name in others if not adapter.is_alias(owner(name), owner(first))]:
+            reasons |= {owner(name): f"tied to {first}" for name in others}
+            reasons[owner(first)] = f"tied to {others[0]}"
+    return reasons
+
+
+def _writable_layers(adapter: Adapter, top: Call) -> dict[str, Affine]:
+    """Protected layers before the first of these, or after the last, are outside the stack."""
+    affines = {call.name: call.affine for call in top.walk() if call.affine}
+    reasons, names = protected(adapter), list(affines)
+    free = [i for i, name in enumerate(names) if name not in reasons]
+    if not free:
+        raise NotPlainError(_TOO_SHORT)
+    for name in names[free[0] : free[-1]]:
+        if name in reasons:
+            raise NotPlainError(f"layer {name} is {reasons[name]}")
+    return {names[i]: affines[names[i]] for i in free}
 
 
 def _identify(adapter: Adapter, experiment: Experiment, convolutions: list[int]) -> Activation:
     """The first activation other than the identity that explains a link."""
     tolerance, is_linear = experiment.tolerance, False
-    held = held_functions(adapter)
+    held = [*held_functions(adapter).values()]
+    held += [(function, _in_numpy(adapter, function)) for function in adapter.stock_functions()]
 
     def links() -> Iterator[Link]:
         yield from experiment.elementwise[:-1]
@@ -106,20 +125,23 @@ def _identify(adapter: Adapter, experiment: Experiment, convolutions: list[int])
         if link.follows(np.asarray, tolerance):
             is_linear = True
             continue
-        # In half precision several may fit. Errors below float32's rounding are ties, which the first wins.
-        best = min(named_candidates(link), key=lambda act: max(link.error(act), 1e-6))
-        if link.follows(best, tolerance):
-            return best
-        for function, in_numpy in held.values():
-            if link.follows(in_numpy, tolerance):
-                try:
-                    return activation(getattr(function, "act", None) if _is_ours(function) else function)
-                except InputError as error:
-                    raise NotPlainError(f"its activation is beyond the theory ({error})") from None
+        errors = []
+        for function, in_numpy in chain(((act, act) for act in named_candidates(link)), held):
+            errors.append((link.error(in_numpy), function))
+            if (
+                errors[-1][0] <= 1e-6
+            ):  # float32's rounding. In half precision several may fit, and the best wins.
+                break
+        error, best = min(errors, key=itemgetter(0))
+        if error <= tolerance:
+            try:
+                return activation(best.act if _is_ours(best) else best)
+            except InputError as cause:
+                raise NotPlainError(f"its activation is beyond the theory ({cause})") from None
     if is_linear:
         return activation("linear")
     raise NotPlainError(
-        _obstacle(experiment.names, 0, "an activation that is in the catalogue, or is a module or attribute")
+        f"{_obstacle(experiment.names, 0, 'a known activation')}. Hold a custom one as a module or attribute"
     )
 
 
@@ -127,19 +149,19 @@ def _is_ours(function: Any) -> bool:
     return isinstance(getattr(function, "act", None), Activation)
 
 
+def _in_numpy(adapter: Adapter, function: Any) -> Function:
+    def evaluate(x: Floats) -> Floats:
+        try:
+            return adapter.evaluate(function, x).reshape(x.shape)
+        except Exception:  # most of them are not activations
+            return np.full(x.shape, np.nan)
+
+    return evaluate
+
+
 def held_functions(adapter: Adapter) -> dict[str, tuple[Any, Function]]:
     """Those of the model's functions that map a vector to a vector, each with a NumPy form."""
-
-    def in_numpy(function: Any) -> Function:
-        def evaluate(x: Floats) -> Floats:
-            try:
-                return adapter.evaluate(function, x).reshape(x.shape)
-            except Exception:  # most of them are not activations
-                return np.full(x.shape, np.nan)
-
-        return evaluate
-
-    found = {path: (function, in_numpy(function)) for path, function in adapter.functions().items()}
+    found = {path: (function, _in_numpy(adapter, function)) for path, function in adapter.functions().items()}
     return {path: pair for path, pair in found.items() if np.isfinite(pair[1](_PROBES)).all()}
 
 
@@ -156,7 +178,7 @@ def swap_activation(adapter: Adapter, stack: Stack, new: Activation) -> list[str
         try:
             with adapter.undone_on_error():
                 adapter.swap(some, new)
-                if not before.has_same_ends(before.repeated(), output=stack.head is not None):
+                if not before.has_same_ends(before.repeated(), output=bool(stack.heads)):
                     raise _OutsideTheStackError
         except _OutsideTheStackError:
             half = len(some) // 2

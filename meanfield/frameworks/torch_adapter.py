@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,7 +16,8 @@ from meanfield.activations import Activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.frameworks import adapter, torch_layers
-from meanfield.frameworks.adapter import ROOT, Adapter, Call, Shape, Survey, Tap
+from meanfield.frameworks.adapter import ROOT, Adapter, Arguments, Call, Shape, Survey, Tap
+from meanfield.frameworks.batches import to_numpy
 from meanfield.frameworks.containers import join, main_array, map_leaves, replaced
 from meanfield.frameworks.torch_state import borrowed, remember_attributes
 
@@ -32,10 +33,10 @@ def _like(values: Floats, tensor: Tensor) -> Tensor:
 
 
 class TorchAdapter(Adapter):
-    def __init__(self, model: nn.Module, batch: Any, seed: int) -> None:
+    def __init__(self, model: nn.Module, batch: Arguments, seed: int) -> None:
         # Hooks never reach the inside of a compiled module, and its wrapper shares the original's layers.
         self.model, self._inner = model, getattr(model, "_orig_mod", model)
-        self._arguments, self._seed = adapter.arguments(batch), seed
+        self._arguments, self._seed = batch, seed
         self._overwritten: list[tuple[Tensor, Tensor]] = []
         self.token_axis = torch_layers.token_axis(model)
         if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
@@ -49,6 +50,19 @@ class TorchAdapter(Adapter):
         return {
             n: p for n, p in self._inner.named_parameters(remove_duplicate=False) if p.is_floating_point()
         }
+
+    def identity(self, parameter: Any) -> Hashable:
+        # `a.weight.data = b.weight.data` ties two parameters as well.
+        return (parameter.device, parameter.data_ptr()) if parameter.numel() else id(parameter)
+
+    def is_alias(self, layer: str, other: str) -> bool:
+        first, second = (self._inner.get_submodule("" if name == ROOT else name) for name in (layer, other))
+        return first is second
+
+    def frozen(self) -> set[str]:
+        parameters = self.parameters()
+        names = {name for name, parameter in parameters.items() if not parameter.requires_grad}
+        return names if len(names) < len(parameters) else set()
 
     def numpy(self, array: Any) -> Floats:
         return array.detach().cpu().to(torch.float64, copy=True).numpy()
@@ -90,7 +104,7 @@ class TorchAdapter(Adapter):
 
         def fresh(_: str, value: Any) -> Any:
             if isinstance(value, np.ndarray) or adapter.is_instance(value, "jax", "Array"):
-                value = torch.from_numpy(np.array(value))
+                value = torch.from_numpy(to_numpy(value))
             if not torch.is_tensor(value):
                 return value
             dtype = weight.dtype if value.is_floating_point() else value.dtype
@@ -106,11 +120,12 @@ class TorchAdapter(Adapter):
     def survey(self) -> Call:
         survey = Survey()
 
-        def enter(path: str, module: nn.Module, _: Any) -> None:
+        def enter(path: str, module: nn.Module, positional: Any) -> None:
             has_parameters = next(module.parameters(), None) is not None
-            drops = "Dropout" in type(module).__name__ and bool(getattr(module, "p", 0))
+            dropout = getattr(module, "p", 0) if "Dropout" in type(module).__name__ else 0
             affine = torch_layers.as_affine(path, module)
-            survey.enter(Call(path or ROOT, torch_layers.kind(module), has_parameters, affine, drops))
+            call = Call(path or ROOT, torch_layers.kind(module), has_parameters, affine, dropout)
+            survey.enter(call, _main(positional))
 
         def leave(module: nn.Module, _: Any, output: Any) -> None:
             y = _main(output)
@@ -118,7 +133,7 @@ class TorchAdapter(Adapter):
             if y is not None:
                 self.epsilon = max(self.epsilon, torch.finfo(y.dtype).eps)
 
-        with borrowed(self._inner, self._seed), torch.no_grad(), adapter.running_on_batch():
+        with borrowed(self._inner, self._seed), torch.no_grad():
             for path, module in self._inner.named_modules():
                 if "parametrizations" not in path.split("."):
                     module.register_forward_pre_hook(partial(enter, path))
@@ -175,6 +190,10 @@ class TorchAdapter(Adapter):
                     found[join(path, field)] = value
         return found
 
+    def stock_functions(self) -> list[Any]:
+        names = ("hardswish", "hardsigmoid", "softsign", "logsigmoid", "tanhshrink")
+        return [*(getattr(nn.functional, name) for name in names), torch.atan, torch.cos, torch.abs]
+
     def evaluate(self, function: Any, x: Floats) -> Floats:
         if isinstance(function, nn.Module):
             function = copy.deepcopy(function).to("cpu", torch.float64).eval()
@@ -182,10 +201,11 @@ class TorchAdapter(Adapter):
             return self.numpy(function(torch.tensor(x, device="cpu")))
 
     def swap(self, paths: Collection[str], act: Activation) -> None:
+        device = next(self._inner.parameters()).device
         for path in paths:
             parent, _, field = path.rpartition(".")
             holder = self._inner.get_submodule(parent)
-            setattr(holder, field, torch_layers.ActivationModule(act).train(holder.training))
+            setattr(holder, field, torch_layers.ActivationModule(act).to(device).train(holder.training))
 
 
 def _may_be_compiled() -> bool:

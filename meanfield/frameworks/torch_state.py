@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+# These keep statistics that are meaningless until they have trained: BatchNorm, and the old spectral_norm.
+_STATISTICS = ("running_mean", "weight_u")
+
 
 def remember_attributes(model: nn.Module) -> Callable[[], None]:
     """A function that restores every module's attributes, and its tables of hooks, buffers and children."""
@@ -37,7 +40,9 @@ def borrowed(model: nn.Module, seed: int) -> Iterator[None]:
             for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)):
                 generator.manual_seed(seed)
             for module in model.modules():
-                module.training = hasattr(module, "track_running_stats")
+                module.training = any(hasattr(module, name) for name in _STATISTICS)
+                if isinstance(module, nn.TransformerEncoder):
+                    module.use_nested_tensor = False  # its layers would return ragged tensors
                 for name, buffer in list(module.named_buffers(recurse=False)):
                     setattr(module, name, buffer.clone())
                 if getattr(module, "max_norm", None) and isinstance(module, nn.Embedding | nn.EmbeddingBag):

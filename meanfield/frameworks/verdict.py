@@ -21,6 +21,22 @@ def has_zeroed_weights(adapter: Adapter) -> bool:
     )
 
 
+def blockage(readings: list[Reading], output: Reading) -> tuple[Finding, ...]:
+    """A zero branch lets the signal round it, and a zero head has a live one before it. Other zeros end it."""
+
+    def is_dead(reading: Reading) -> bool:
+        return reading.q == 0 or reading.one_minus_c < 1e-12
+
+    if not (is_dead(readings[-1]) and is_dead(output)):
+        return ()
+    start = max((i + 1 for i, reading in enumerate(readings) if not is_dead(reading)), default=0)
+    if start and readings[start - 1].one_minus_c < 1e-6:  # it faded, which is no zero's doing
+        return ()
+    cause = f"From {readings[start].name} on, the signal does not depend on the input."
+    fix = "Start only a head, or the end of a residual branch, at zero. Check too that the examples differ."
+    return (Finding("collapse", cause, fix, 1.0, "high"),)
+
+
 def graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) -> tuple[Finding, ...]:
     """Compare the last of these blocks with the first."""
     q = np.array([reading.q for reading in readings])

@@ -20,7 +20,9 @@ def plot_probe(probe: "Probe", ax: Axes | None = None) -> Axes:
         if (values := getattr(probe, quantity)) is not None:
             heights = np.where(np.isfinite(values) & (values > 0), values, np.nan)
             size = 3 if len(blocks) <= 50 else 1.5
-            ax.plot(blocks, heights, "o-", color=colour, markersize=size, linewidth=1.2, label=_NAMES[quantity])
+            ax.plot(
+                blocks, heights, "o-", color=colour, markersize=size, linewidth=1.2, label=_NAMES[quantity]
+            )
     if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
         ax.set_yscale("log")
     ticks = np.unique(np.linspace(0, blocks[-1], _TICKS).round().astype(int))

@@ -157,7 +157,7 @@ class LinenBlock(linen.Module):
 
     @linen.compact
     def __call__(self, x):
-        x = x + linen.SelfAttention(2, dropout_rate=self.rate, deterministic=False)(x)
+        x = x + linen.MultiHeadAttention(2, dropout_rate=self.rate, deterministic=False)(x)
         x = linen.BatchNorm()(x, use_running_average=self.average)
         return linen.Dropout(self.rate)(x, deterministic=False)
 

@@ -138,7 +138,7 @@ def test_in_place_layers_change_nothing():
 
 
 def test_batch_statistics_are_used_in_either_mode_and_it_says_so():
-    model, images = resnet(), noise(8, 3, 8, 8)
+    model, images = resnet(stages=(8, 8, 8)), noise(8, 3, 8, 8)
     result = mf.probe(model.eval(), images)
     assert_same(result, mf.probe(model.train(), images), rtol=0)
     assert "batch statistics" in repr(result)
@@ -232,7 +232,7 @@ def test_integers_keywords_tuples_dicts_frozen_weights_and_weight_norm(context):
 def test_padding_is_left_out():
     model, x = encoder(3), noise(6, 10, 32)
     real = (torch.arange(10) < 7).expand(6, 10)
-    batch = {"src": x.masked_fill(~real[..., None], 5), "src_key_padding_mask": ~real}
+    batch = {"src": torch.where(real[..., None], x, noise(32, seed=2)), "src_key_padding_mask": ~real}
     expected, fields = mf.probe(model, x[:, :7]), ("q", "c", "token_c")
     assert_same(mf.probe(model, batch), expected, fields)
     assert_same(mf.probe(model, (batch["src"], None, ~real), mask=real.int().tolist()), expected, fields)
