@@ -10,7 +10,7 @@ from scipy.special import chdtri
 from meanfield.checks import Floats
 from meanfield.errors import MeanfieldWarning, NoAnswerError
 from meanfield.network import Network
-from meanfield.results import Result, summarise_logs
+from meanfield.results import Result, finite_moments, summarise_logs
 from meanfield.theory.fluctuations.prediction import MAX_DEPTH_OVER_WIDTH, predict
 from meanfield.theory.fluctuations.width import BAND_SCORE
 
@@ -59,12 +59,9 @@ def match_band(logs: Floats, mean: Floats, variance: Floats, *, slack: Floats, f
     quantiles, reach = summarise_logs(logs), BAND_SCORE * np.sqrt(variance)
     edges = {key: quantiles[key] for key in ("low", "high")}
     edges |= {"predicted_low": mean - reach, "predicted_high": mean + reach}
-    is_finite = np.isfinite(logs)
-    count = is_finite.sum(axis=0)
-    squares = np.where(is_finite, logs - np.sum(logs, axis=0, where=is_finite) / count, 0) ** 2
-    measured = squares.sum(axis=0) / (count - 1)
+    count, centre, measured = finite_moments(logs)
     # Heavy tails make a variance harder to measure, as if there were fewer draws.
-    kurtosis = np.fmax((squares**2).sum(axis=0) / count / measured**2, 3)
+    kurtosis = np.fmax(np.sum((logs - centre) ** 4, axis=0, where=np.isfinite(logs)) / count / measured**2, 3)
     freedom = 2 * (count - 1) / (kurtosis - 1)
     least, most = (chdtri(freedom, p) / freedom for p in (1 - false_alarms / 2, false_alarms / 2))
     is_narrow = measured < least * (variance / (1 + _PREDICTION_ERROR) - slack)

@@ -14,7 +14,16 @@ from meanfield.bands import Band, match_band, predicted_laws
 from meanfield.checks import Floats
 from meanfield.layers import Attention, Block, Dense, LayerNorm, Residual, RMSNorm
 from meanfield.network import Network
-from meanfield.results import QUANTITIES, Result, format_log, format_table, log_field, plain, summarise_logs
+from meanfield.results import (
+    QUANTITIES,
+    Result,
+    finite_moments,
+    format_log,
+    format_table,
+    log_field,
+    plain,
+    summarise_logs,
+)
 from meanfield.simulation import Simulation, simulate
 from meanfield.theory.propagation import Propagation, propagate
 
@@ -23,6 +32,7 @@ if TYPE_CHECKING:
 
 _FALSE_ALARMS = 1e-4
 _PER_INVERSE_WIDTH = 2
+_PER_Q_VARIANCE = 0.1  # a layer's gain bends with log q, so a spread in q shifts its mean
 _PER_SAMPLING_ERROR = 5
 _SECOND_ORDER = 4
 
@@ -71,13 +81,19 @@ def _inverse_widths(block: Block, width: int) -> float:
     return total
 
 
+def _along_path(name: str, shares: list[float]) -> Floats:
+    """Sums of the layers' shares: up to each layer, or for gradients from the output back to it."""
+    sums = np.cumsum(shares)
+    return sums[-1] - sums if name == "grad_gain" else sums
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison(Result):
     """A prediction and sampled networks, with a `Match` for each quantity.
 
     A layer agrees if the mean log of the draws is within this of the theory's log:
 
-        t × standard error  +  variance of the log  +  2 Σ 1/n  +  5 × the theory's sampling error
+        t × standard error  +  variance of the log  +  Σ (2/n + 0.1 Var log q)  +  5 × the theory's sampling error
 
     The two middle terms are the finite-width term. The sum runs over the layers that the signal has passed,
     and t is set so that chance alone fails one comparison in 10,000. Where `finite_width` is validated, the
@@ -138,15 +154,14 @@ class Comparison(Result):
 
     def _match(self, name: str, theory: Floats, samples: Floats) -> Match:
         net, logs, draws = self.network, {"theory": theory, **summarise_logs(samples)}, len(samples)
-        passed = np.cumsum([1 / net.width, *map(_inverse_widths, net.blocks, net.widths)])
-        passed = passed[-1] - passed + 1 / net.widths[-1] if name == "grad_gain" else passed
-        is_finite = np.isfinite(samples)
-        count = is_finite.sum(axis=0)
-        centre = np.sum(samples, axis=0, where=is_finite) / count
-        variance = np.sum((samples - centre) ** 2, axis=0, where=is_finite) / (count - 1)
+        passed = _along_path(name, [1 / net.width, *map(_inverse_widths, net.blocks, net.widths)])
+        passed += (name == "grad_gain") / net.widths[-1]
+        count, centre, variance = finite_moments(samples)
+        q_variance = np.nan_to_num(finite_moments(self.samples.log_q[self._kept])[2])
         false_alarms = _FALSE_ALARMS / (len(QUANTITIES) * len(theory))
         t = -stdtrit(max(draws - 1, 1), false_alarms / 2)
         allowance = t * np.sqrt(variance / count) + variance + _PER_INVERSE_WIDTH * passed
+        allowance += _PER_Q_VARIANCE * _along_path(name, [0, *q_variance[:-1]]) * (name != "q")
         allowance += _PER_SAMPLING_ERROR * self.theory.sampling_error
         floor = np.log(self.samples.one_minus_c_floor) if name.startswith("one_minus") else -np.inf
         unresolved = np.minimum(theory, logs["low"]) < floor

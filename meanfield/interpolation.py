@@ -88,6 +88,8 @@ class Curve:
             return np.log(abs(self._table(inside))) + log_factor
 
     def derivative(self, y: Floats) -> Floats:
+        if self._covers(np.asarray(y)):
+            return self._table(y, 1)
         inside, power, _ = self._beyond(y)
         with np.errstate(over="ignore"):
             return np.where(y == inside, self._table(inside, 1), power * self(y))

@@ -51,6 +51,14 @@ def summarise_logs(logs: Floats) -> dict[str, Floats]:
         }
 
 
+def finite_moments(logs: Floats) -> tuple[Any, Floats, Floats]:
+    """Each layer's count, mean and variance, over the finite entries of logs [draws, layers]."""
+    is_finite = np.isfinite(logs)
+    count = is_finite.sum(axis=0)
+    mean = np.sum(logs, axis=0, where=is_finite) / count
+    return count, mean, np.sum((logs - mean) ** 2, axis=0, where=is_finite) / (count - 1)
+
+
 def log_field(result: Any, name: str) -> Floats | None:
     if name in ("q", "grad_gain"):
         return getattr(result, f"log_{name}")

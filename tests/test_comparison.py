@@ -41,6 +41,10 @@ def test_the_wrong_theory_does_not_agree(tanh, wrong):
     assert "differs" in repr(mixed)
 
 
+def test_a_wandering_q_is_allowed_for_in_the_gradient():
+    assert mf.compare(plain("gelu", 2.2, 0, width=400, depth=20), draws=2048).agrees
+
+
 def test_the_predicted_band_holds_nine_networks_in_ten(tanh):
     for name in ("q", "grad_gain"):
         band, values = tanh.matches[name].band, np.exp(tanh.samples._one_input[name])[:, 1:-1]
