@@ -27,7 +27,7 @@ def main():
     if python:
         peer = measure("peer.py", "diagram", python=python)
         show("Neural Tangents: q, c and chi, compiled beforehand", peer["rate"], "cells/s")
-        show("Over Neural Tangents", rate / peer["rate"], "times", at_least=500)
+        show("Over Neural Tangents", rate / peer["rate"], "times", at_least=1000)
         for name, figures in (("here", ours), ("in Neural Tangents", peer)):
             print(f"q, c and chi at (4, 0.5) {name}: {np.round(figures['corner'], 6)}")
 

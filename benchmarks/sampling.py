@@ -38,6 +38,15 @@ JOBS = {
 }
 
 
+def show_limit(rate, on_cpu):
+    normals = measure("normals.py", "", on_cpu=on_cpu)
+    show("Normals alone, by jax.random", normals["jax"] / 1e6, "million/s")
+    show("Normals alone, by the sampler's generator", normals["own"] / 1e6, "million/s")
+    limit = max(normals["jax"], normals["own"]) / (2 * NETWORK.width * (NETWORK.depth + 1))
+    show("  the limit, at two for each unit and layer", limit, "networks/s")
+    show("  forward sampling reaches", 100 * rate / limit, "%")
+
+
 def main():
     python = peer_python(__doc__)
     print_machine()
@@ -45,10 +54,11 @@ def main():
     show("Forward", forward["rate"], "networks/s")
     show("With gradients", gradients["rate"], "networks/s")
     show("Importing JAX and compiling, with gradients", gradients["setup"], "s")
+    show_limit(forward["rate"], on_cpu=True)
     if python:
         peer = measure("peer.py", "sampling", python=python)
         show("Neural Tangents, forward", peer["rate"], "networks/s")
-        show("Forward, over Neural Tangents", forward["rate"] / peer["rate"], "times", at_least=300)
+        show("Forward, over Neural Tangents", forward["rate"] / peer["rate"], "times", at_least=500)
         show("With gradients, over Neural Tangents", gradients["rate"] / peer["rate"], "times", at_least=100)
         print(f"The last layer's q: {forward['q']:.3f} here, {peer['q']:.3f} in Neural Tangents")
     large = measure("sampling.py", "many")
@@ -58,7 +68,8 @@ def main():
     if fast["rate"] is None:
         print("JAX has no accelerator here, so none was measured.")
     else:
-        show(f"Forward on {fast['device']}", fast["rate"], "networks/s", at_least=500_000)
+        show(f"Forward on {fast['device']}", fast["rate"], "networks/s", at_least=1_000_000)
+        show_limit(fast["rate"], on_cpu=False)
 
 
 if __name__ == "__main__":
