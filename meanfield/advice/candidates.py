@@ -8,7 +8,7 @@ import numpy as np
 
 from meanfield.activations import Activation
 from meanfield.activations.base import integrals
-from meanfield.advice.shaping import shape_activation
+from meanfield.advice.shaping import shaped
 from meanfield.advice.shaping_equations import window
 from meanfield.errors import NoAnswerError
 from meanfield.integrals.closed_forms import Rectifier
@@ -43,8 +43,8 @@ def candidates(act: Activation, depth: int, width: int, keep_activation: bool) -
     if not kept:
         raise NoAnswerError(f"The moments of {act} cannot be integrated near q = 1. Use a smoother form.")
     gaussian = kept[0]._replace(name=f"{kept[0].name}, Gaussian weights", weights="gaussian")
-    shaped = [] if keep_activation else list(_shaped(act, depth))
-    return [*shaped, kept[0], gaussian, *kept[1:]]
+    reshaped = [] if keep_activation else list(_shaped(act, depth))
+    return [*reshaped, kept[0], gaussian, *kept[1:]]
 
 
 def _critical(act: Activation, depth: int, width: int) -> Iterator[Candidate]:
@@ -79,9 +79,8 @@ def _critical(act: Activation, depth: int, width: int) -> Iterator[Candidate]:
         if strain[n] <= 1
         else "No other q on the line does clearly better."
     )
-    yield Candidate(
-        "critical", act, *map(float, (line.weight_var[n], line.bias_var[n], _VARIANCES[n])), reason
-    )
+    weight_var, bias_var, q = map(float, (line.weight_var[n], line.bias_var[n], _VARIANCES[n]))
+    yield Candidate("critical", act, weight_var, bias_var, q, reason)
 
 
 def _neutral(act: Activation) -> Iterator[Candidate]:
@@ -98,14 +97,13 @@ def _neutral(act: Activation) -> Iterator[Candidate]:
 
 def _shaped(act: Activation, depth: int) -> Iterator[Candidate]:
     if isinstance(integrals(act), Rectifier):
-        tat = {"eta": ETA}, f"a leaky ReLU with which orthogonal inputs end at a cosine of {ETA}"
+        tat = "eta", ETA, f"a leaky ReLU with which orthogonal inputs end at a cosine of {ETA}"
     else:
-        tat = {"tau": TAU}, f"a scaled and shifted one with which the correlation map's curvature is {TAU}"
-    dks = {"zeta": ZETA}, f"a centred one with which unrelated inputs stay so, at a gradient gain of {ZETA}"
-    for method, (target, effect) in (("tat", tat), ("dks", dks)):
+        tat = "tau", TAU, f"a scaled and shifted one with which the correlation map's curvature is {TAU}"
+    dks = "zeta", ZETA, f"a centred one with which unrelated inputs stay so, at a gradient gain of {ZETA}"
+    for method, (name, target, effect) in (("tat", tat), ("dks", dks)):
         with contextlib.suppress(NoAnswerError):
-            shaped = shape_activation(act, depth=depth, method=method, **target)
+            result = shaped(act, depth, name, target)
             reason = f"{method.upper()} replaces {act} by {effect}. It keeps q at 1 with no biases."
-            settings = ", ".join(f"{name}={value:g}" for name, value in target.items())
-            call = f"shape_activation(act, depth={depth}, method={method!r}, {settings})"
-            yield Candidate(method.upper(), shaped, 1.0, 0.0, 1.0, reason, shaping=call)
+            call = f"shape_activation(act, depth={depth}, method={method!r}, {name}={target:g})"
+            yield Candidate(method.upper(), result, 1.0, 0.0, 1.0, reason, shaping=call)

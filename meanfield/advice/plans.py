@@ -23,7 +23,7 @@ MAX_PLAN_DEPTH = 10_000  # every candidate is followed through every layer
 
 _DECADES = np.arange(-24, 25) / 4
 _WEIGHT_REASONS = {
-    "orthogonal": "Orthogonal weights add nothing to the spectrum's relative variance; Gaussian add 1 a layer.",
+    "orthogonal": "Gaussian weights would add 1 a layer to the spectrum's relative variance; these add none.",
     "gaussian": "Gaussian weights need no factorisation, but widen the Jacobian's spectrum.",
 }
 
@@ -151,9 +151,9 @@ def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
 def _scale_caveat(q: float, low: float, high: float) -> str:
     least, most = (rounded(math.sqrt(end / q), 2) for end in (low, high))
     return (
-        f"Scale the first layer so that its pre-activations have variance {q:g}. Gradients and q stay in "
-        f"bounds from {low:g} to {high:g}, which allows inputs {least:g} to {most:g} times as large as "
-        "planned."
+        f"Scale the first layer so that its pre-activations have variance {q:g}. At infinite width, "
+        f"gradients and q stay in bounds from {low:g} to {high:g}, which allows inputs {least:g} to {most:g} "
+        "times as large as planned."
     )
 
 

@@ -13,7 +13,7 @@ from meanfield.activations.base import integrals, jax_form, label, sympy_form
 from meanfield.activations.definition import Definition
 from meanfield.advice import shaping_equations as equations
 from meanfield.advice.shaping_equations import Affine
-from meanfield.errors import InputError, NoAnswerError
+from meanfield.errors import InputError, MeanfieldWarning, NoAnswerError, warn
 from meanfield.integrals.closed_forms import Rectifier
 
 # Each target's default and its open range.
@@ -48,6 +48,16 @@ def _name(base: Activation, affine: Affine) -> str:
     return f"{gamma:.9g} * ({text}{plus(delta)})" if delta else f"{gamma:.9g} * {text}"
 
 
+def _in_float32_at_least(function: Any) -> Any:
+    """In half precision, γ would magnify the rounding of φ."""
+
+    def widened(x: Any) -> Any:
+        is_half = getattr(x, "itemsize", 4) < 4
+        return function(x.astype("float32")).astype(x.dtype) if is_half else function(x)
+
+    return widened
+
+
 def _definition(base: Activation, affine: Affine) -> Definition:
     alpha, beta, delta, gamma = affine
     shape, forms = integrals(base).shape, base._definition
@@ -62,7 +72,7 @@ def _definition(base: Activation, affine: Affine) -> Definition:
         label=f"shaped {label(base)}",
         value=around(shape.value),
         slope=forms.slope and (lambda x: gamma * alpha * shape.slope(alpha * x + beta)),
-        jax=forms.jax and around(lambda x: jax_form(base)(x)),
+        jax=forms.jax and _in_float32_at_least(around(lambda x: jax_form(base)(x))),
         sympy=forms.sympy and around(lambda x: sympy_form(base, x)),
         kinks=tuple(((shape.kinks - beta) / alpha).tolist()),
         tolerance=max(forms.tolerance, _TOLERANCE),
@@ -82,7 +92,8 @@ def shape_activation(
     """Scale and shift an activation so that a plain stack of `depth` of them is only mildly nonlinear.
 
     Use the result with `weight_var=1`, `bias_var=0` and inputs of mean square 1. It works on NumPy, JAX and
-    torch arrays, and its `.parameters` hold the numbers found.
+    torch arrays, and its `.parameters` hold the numbers found. Where the variance map's slope cannot be made
+    1 as well, that condition is dropped: with a warning, except for ReLU, where DKS itself drops it.
 
     Args:
         method: "tat" or "dks". Under TAT every rectifier becomes a scaled leaky ReLU.
@@ -104,16 +115,26 @@ def shape_activation(
     if not low < (target := checks.real(name, given.get(name, default))) < high:
         allowed = f"above {low}" if high == math.inf else f"between {low} and {high}"
         raise InputError(f"{name} must be {allowed}; got {target!r}. The usual value is {default}.")
-    with np.errstate(all="ignore"):
-        return _shaped(act, depth, name, target)
+    result = shaped(act, depth, name, target)
+    if not isinstance(integrals(act), Rectifier):
+        slope = equations.variance_slope(integrals(act).shape, result._affine)
+        if abs(slope - 1) > 1e-5:
+            warn(
+                f"No scaling and shift of {act} was found that meets every condition, so the variance map's "
+                f"slope is {slope:.6g} instead of 1. Check the network with diagnose.",
+                MeanfieldWarning,
+            )
+    return result
 
 
 @lru_cache(maxsize=128)
-def _shaped(act: Activation, depth: int, name: str, target: float) -> ShapedActivation:
+@np.errstate(all="ignore")
+def shaped(act: Activation, depth: int, name: str, target: float) -> ShapedActivation:
+    """`name` is that of the target: "zeta", "tau" or "eta"."""
     tables = integrals(act)
     if tables.shape.is_steep:
         raise NoAnswerError(f"{act} cannot be shaped: E[φ′²] is infinite. Use a continuous activation.")
-    if isinstance(tables, Rectifier) and not tables.slopes.bend:
+    if equations.is_straight(tables.shape):
         raise NoAnswerError(f"{act} cannot be shaped: it is a straight line. Use a nonlinear activation.")
     if name == "eta":
         return _leaky_tat(depth, target)

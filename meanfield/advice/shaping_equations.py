@@ -63,6 +63,19 @@ def window(shape: Shape, scale: float, shift: float) -> Window:
     return Window(mean, *(np.sum(weights * term) for term in terms))
 
 
+def variance_slope(shape: Shape, affine: Affine) -> float:
+    """Q′(1)."""
+    w = window(shape, affine.input_scale, affine.input_shift)
+    return float(affine.output_scale**2 * (w.rise + (w.mean + affine.output_shift) * w.drift))
+
+
+def is_straight(shape: Shape) -> bool:
+    slopes = shape.slope(
+        np.concatenate([np.linspace(-30, 30, 101), (shape.edges[1:] + shape.edges[:-1]) / 2])
+    )
+    return bool(np.allclose(slopes, slopes[0], rtol=1e-9, atol=0))
+
+
 def has_corner(shape: Shape) -> bool:
     """Whether the slope jumps somewhere, which makes E[φ″²] infinite."""
     step = 1e-9 * np.maximum(abs(shape.kinks), 1)
@@ -87,11 +100,11 @@ def _solve(shape: Shape, conditions: list[Condition], nonlinearity: float) -> Af
             )
             if (abs(found.fun) < _RESIDUAL).all():
                 return _affine(shape, condition, *found.x)
-    return _solve_without_variance_slope(shape, conditions) if has_corner(shape) else None
+    return _solve_without_variance_slope(shape, conditions)
 
 
 def _solve_without_variance_slope(shape: Shape, conditions: list[Condition]) -> Affine | None:
-    """Only β/α matters at a lone corner, as ReLU's. So fix β, and take the Q′(1) nearest to 1."""
+    """Where β gives no freedom, as at a lone corner or in exp, fix it and take the Q′(1) nearest to 1."""
     log_scales, solutions = np.linspace(-6, 6, 97), []
     for condition, shift in product(conditions, (1.0, 0.0, -1.0)):
 
@@ -158,9 +171,9 @@ def solve_leaky_dks(excess: float) -> float | None:
 
 def leaky_correlation(slope: float, depth: int) -> float:
     """The cosine to which `depth` leaky ReLU layers send orthogonal inputs."""
-    bend, distance = Slopes(slope, 1).bend, np.float64(1)
+    bend, distance = Slopes(slope, 1).bend, np.ones(())
     for _ in range(depth):
-        distance *= 1 - bend * rectifier_loss(distance)  # type: ignore[arg-type]
+        distance = distance * (1 - bend * rectifier_loss(distance))
     return float(1 - distance)
 
 

@@ -1,0 +1,259 @@
+"""Verdicts on networks whose fate is known, and whether the fixes work."""
+
+import math
+import pickle
+import re
+
+import numpy as np
+import pytest
+from pytest import approx
+
+import meanfield as mf
+
+
+def stack(*block, depth, width=64):
+    return mf.Network([block] * depth, width=width)
+
+
+def verdict(net, **options):
+    return mf.diagnose(net, try_fixes=False, **options)
+
+
+def found(diagnosis):
+    return {finding.kind: finding for finding in diagnosis.findings}
+
+
+def number(text, before):
+    return float(re.search(rf"{before}([\d.e+-]*\d)", text)[1])
+
+
+def critical(act, q, weights):
+    point = mf.critical_point(act, q=[q])
+    variances = {"weight_var": point.weight_var[0], "bias_var": point.bias_var[0]}
+    return mf.mlp(act, depth=100, width=64, weights=weights, **variances)
+
+
+def relu_cosine(depth):
+    c = 0
+    for _ in range(depth):
+        c = (math.sqrt(1 - c * c) + (math.pi - math.acos(c)) * c) / math.pi
+    return c
+
+
+def test_torchs_default_vanishes():
+    finding = verdict(stack("tanh", mf.Dense("torch"), depth=100)).findings[0]
+    assert (finding.kind, finding.risk) == ("vanishing_gradient", "high")
+    assert 1e-49 < finding.value < 3.0**-100  # tanh′ is a little below 1
+
+
+def test_torchs_tanh_gain_is_chaotic():
+    q = mf.fixed_point("tanh", weight_var=25 / 9).q
+    finding = verdict(mf.mlp("tanh", depth=100, width=64, weight_var=25 / 9), q0=q).findings[0]
+    assert (finding.kind, finding.risk) == ("exploding_gradient", "high")
+    assert finding.value == approx(1.209831**100, rel=1e-4)
+    assert "chaotic" in finding.cause
+
+
+@pytest.mark.parametrize(("weights", "per_layer"), [("gaussian", 2), ("orthogonal", 1)])
+def test_critical_relu_collapses(weights, per_layer):
+    diagnosis = verdict(mf.mlp("relu", depth=100, width=64, weight_var=2, weights=weights))
+    assert (diagnosis.risk, diagnosis.findings[0].kind) == ("high", "collapse")
+    assert diagnosis.grad_gain == approx(1)
+    assert diagnosis.c == approx(relu_cosine(100)) == approx(0.996, abs=5e-4)
+    assert diagnosis.spectrum_spread == approx(per_layer * 100 / 64)
+
+
+def test_only_the_spectrum_tells_gaussian_from_orthogonal_tanh():
+    gaussian, orthogonal = (
+        verdict(critical("tanh", 0.025, law), q0=0.025) for law in ("gaussian", "orthogonal")
+    )
+    assert (gaussian.risk, list(found(gaussian))) == ("medium", ["ill_conditioned"])
+    assert (orthogonal.risk, orthogonal.findings) == ("low", ())
+    assert gaussian.spectrum_spread - orthogonal.spectrum_spread == approx(100 / 64)
+
+
+@pytest.mark.parametrize(("act", "q"), [("gelu", 0.025), ("silu", 0.689452503)])
+def test_an_unstable_critical_point_is_found_although_q_stays_put(act, q):
+    diagnosis = verdict(critical(act, q, "orthogonal"), q0=q)
+    assert (diagnosis.q_ratio, diagnosis.grad_gain) == approx((1, 1), abs=1e-4)
+    finding = found(diagnosis)["unstable_variance"]
+    assert diagnosis.risk == "high"
+    assert finding.value == approx(mf.critical_point(act, q=[q]).variance_slope[0] ** 100, rel=0.01)
+
+
+def test_gelus_stable_critical_point_with_bias_is_no_cure():
+    point = mf.critical_point("gelu", bias_var=0.3)
+    assert point.stable
+    diagnosis = verdict(critical("gelu", point.q, "orthogonal"), q0=point.q)
+    assert diagnosis.risk != "low"
+    assert "collapse" in found(diagnosis)
+
+
+def test_gelus_forward_gain_is_unstable():
+    net = mf.mlp("gelu", depth=40, width=512, weight_var=1.533530441**2)
+    assert "unstable_variance" in found(verdict(net))
+
+
+# A network for each kind of cause, with its number from a closed form.
+CAUSES = {
+    "vanishing": ("vanishing_gradient", stack("relu", mf.Dense(weight_var=0.2), depth=10), 0.1**10),
+    "exploding": ("exploding_gradient", stack("relu", mf.Dense(weight_var=20), depth=10), 1e10),
+    "normalised": (
+        "exploding_gradient",
+        stack("relu", mf.LayerNorm(), mf.Dense(), depth=30),
+        (math.pi / (math.pi - 1)) ** 30,
+    ),
+    "collapse": ("collapse", stack("relu", mf.Dense("he"), depth=100, width=512), relu_cosine(100)),
+    "conditioning": ("ill_conditioned", stack("linear", mf.Dense(), depth=100, width=20), 100 / 20),
+    "growth": ("unstable_variance", mf.resnet("relu", depth=30, width=64, weight_var=2, norm=None), 2**30),
+    "death": ("too_narrow", stack("relu", mf.Dense("he"), depth=3, width=2), 1 - 0.75**3),
+    "dropout": ("collapse", stack(mf.Dropout(0.3), mf.Dense(weight_var=0.7), depth=20), 0.7**20),
+}
+
+
+@pytest.mark.parametrize("case", CAUSES)
+def test_each_cause_has_its_number_and_a_fix_that_works(case):
+    kind, net, value = CAUSES[case]
+    diagnosis = mf.diagnose(net)
+    finding = found(diagnosis)[kind]
+    assert (finding.risk, finding.value) == ("high", approx(value, rel=1e-6))
+    printed = [float(text) for text in re.findall(r"\d[\d.]*(?:e[+-]\d+)?(?<!\.)", finding.cause)]
+    assert approx(value, rel=0.05) in printed
+    after = verdict(diagnosis.fixed_network, q0=diagnosis.fixed_q0)
+    assert f"The risk is then {after.risk}" in finding.fix
+    assert after.risk != "high"
+    assert kind not in found(after)
+
+
+def test_the_printed_weight_variance_cures_finite_networks():
+    def median_gain(weight_var):
+        net = mf.mlp("relu", depth=10, width=256, weight_var=weight_var)
+        return np.median(mf.simulate(net, draws=100).grad_gain[:, 0])
+
+    fix = mf.diagnose(mf.mlp("relu", depth=10, width=256, weight_var=0.2)).findings[0].fix
+    assert fix == "Set weight_var=2. The risk is then low."
+    assert median_gain(0.2) < 1e-9
+    assert 0.5 < median_gain(number(fix, "weight_var=")) < 2
+
+
+def test_the_printed_shaping_can_be_followed():
+    fix = mf.diagnose(CAUSES["collapse"][1]).findings[0].fix
+    assert "method='tat'" in fix
+    act = mf.shape_activation("relu", depth=int(number(fix, "depth=")), eta=number(fix, "eta="))
+    net = mf.mlp(act, depth=100, width=512, weight_var=number(fix, "weight_var="), weights="orthogonal")
+    assert verdict(net).risk == "low"
+
+
+@pytest.mark.parametrize(
+    ("options", "scale"),
+    [({"norm": None}, 0.14), ({"norm": "rms", "norm_position": "post", "out_weight_var": None}, 0.02)],
+)
+def test_a_resnet_is_told_to_scale_its_branches(options, scale):
+    """1/sqrt(depth) for centred branches, and 1/depth for those with a mean."""
+    options = options | {"depth": 50, "width": 64, "weight_var": 2}
+    diagnosis = mf.diagnose(mf.resnet("relu", **options))
+    assert diagnosis.risk == "high"
+    assert number(diagnosis.findings[0].fix, "branches to ") == scale
+    assert diagnosis.fixed_network.blocks == mf.resnet("relu", **options, scale=scale).blocks
+
+
+def test_post_norm_tokens_collapse():
+    shape = {"depth": 12, "width": 64, "heads": 4, "tokens": 4}
+    diagnosis = mf.diagnose(mf.transformer("relu", **shape, norm_position="post"))
+    assert "tokens end up alike" in found(diagnosis)["collapse"].cause
+    assert found(diagnosis)["collapse"].value == approx(diagnosis.token_c)
+    assert mf.propagate(diagnosis.fixed_network, c0=0).token_c[-1] < 0.9
+    assert any("ill_conditioned was not checked" in note for note in diagnosis.notes)
+
+
+@pytest.mark.parametrize(("kind", "depth"), [("ill_conditioned", 100), ("too_narrow", 200)])
+def test_the_printed_width_is_enough_and_not_much_more(kind, depth):
+    def findings(width):
+        return found(verdict(mf.mlp("relu", depth=depth, width=math.ceil(width), weight_var=2)))
+
+    factor = number(findings(100)[kind].fix, "layers (?=\\d)")
+    assert kind not in findings(100 * factor)
+    assert kind in findings(80 * factor)
+
+
+def test_trouble_inside_a_network_whose_ends_agree():
+    blocks = [("relu", mf.Dense(weight_var=weight_var)) for weight_var in (2e4, 2e-4) for _ in range(4)]
+    diagnosis = verdict(mf.Network(blocks, width=256))
+    assert (diagnosis.grad_gain, diagnosis.q_ratio) == approx((1, 1))
+    assert {kind: finding.value for kind, finding in found(diagnosis).items()} == {
+        "vanishing_gradient": approx(1e-16, rel=1e-9, abs=0),
+        "unstable_variance": approx(1e16),
+    }
+    assert "At layer 4" in diagnosis.findings[0].cause
+
+
+@pytest.mark.parametrize(
+    ("act", "weight_var", "words"),
+    [("sign(x)", 1, "continuous activation"), ("exp(x)", 1, "no faster than x"), ("relu", 0, "weight_var=2")],
+)
+def test_hopeless_networks_get_a_verdict_and_no_warning(act, weight_var, words):
+    diagnosis = mf.diagnose(mf.mlp(act, depth=5, width=64, weight_var=weight_var))
+    assert diagnosis.risk == "high"
+    assert words in diagnosis.findings[0].fix
+
+
+def test_an_unknown_gradient_is_never_low_risk():
+    diagnosis = mf.diagnose(mf.transformer("relu", depth=1, width=64, heads=4, tokens=4, qk_var=1e4))
+    assert math.isnan(diagnosis.grad_gain)
+    assert diagnosis.risk == "medium"
+    assert "simulate" in diagnosis.notes[0]
+
+
+def test_sound_designs_raise_no_alarm():
+    head = [("relu", mf.Dense("he"))] * 8 + [("relu", mf.Dense("he", width=1))]
+    for net in (
+        mf.Network(head, width=256),
+        mf.resnet("relu", depth=50, width=256, weight_var=2, dropout=0.1),
+        mf.transformer("relu", depth=4, width=64, heads=4, tokens=4),
+    ):
+        diagnosis = mf.diagnose(net)
+        assert (diagnosis.risk, diagnosis.findings, diagnosis.fixed_network) == ("low", (), None)
+
+
+def test_inputs_that_start_alike_have_not_collapsed():
+    assert mf.diagnose(mf.mlp("relu", depth=8, width=256, weight_var=2), c0=0.9999).risk == "low"
+
+
+def test_trying_fixes_changes_only_the_fixes():
+    tried, general = (mf.diagnose(CAUSES["vanishing"][1], try_fixes=flag).to_dict() for flag in (True, False))
+    assert general["fixed_network"] is None
+    for report in (tried, general):
+        del report["fixed_network"], report["fixed_q0"]
+        assert all(finding.pop("fix") for finding in report["findings"])
+    assert tried == general
+
+
+def test_no_fix_is_tried_on_a_very_deep_network():
+    diagnosis = mf.diagnose(stack(mf.Dense(weight_var=2), depth=1001))
+    assert "general advice" in diagnosis.notes[-1]
+    assert diagnosis.fixed_network is None
+
+
+def test_printing_and_pickling():
+    diagnosis = mf.diagnose(CAUSES["vanishing"][1])
+    assert re.search(
+        r"fix 1 +Set weight_var=2\..*\n.*finding 2.*\n +fix 2 +The same as fix 1", repr(diagnosis)
+    )
+    assert "vanishing_gradient" in diagnosis._repr_html_()
+    assert repr(pickle.loads(pickle.dumps(diagnosis))) == repr(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"net": "relu"}, "must be a Network"),
+        ({"q0": 0}, "q0"),
+        ({"q0": [1, 2]}, "q0"),
+        ({"c0": 1}, "cannot be 1"),
+        ({"c0": -2}, "c0"),
+        ({"try_fixes": "no"}, "try_fixes"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        mf.diagnose(**{"net": CAUSES["death"][1]} | options)
