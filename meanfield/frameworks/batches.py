@@ -90,8 +90,9 @@ def _checked(value: Any, *, is_alone: bool = False) -> Any:
         return value
     if 0 in value.shape[:1]:
         raise InputError("batch is empty. Give it some examples.")
-    if "float" in str(value.dtype) and not getattr(value, "is_sparse", False):
-        # Beside other arguments, an array may be an additive mask, which holds -inf.
-        if (value != value).any() or (is_alone and (abs(value) == math.inf).any()):
-            raise InputError("batch holds NaN or infinity. Give finite inputs.")
+    if "float" not in str(value.dtype) or getattr(value, "is_sparse", False):
+        return value
+    # Beside other arguments, an array may be an additive mask, which holds -inf.
+    if (value != value).any() or (is_alone and (abs(value) == math.inf).any()):
+        raise InputError("batch holds NaN or infinity. Give finite inputs.")
     return value

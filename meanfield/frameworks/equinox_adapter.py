@@ -86,7 +86,7 @@ class EquinoxAdapter(JaxAdapter):
             elif variables is not None:
                 positional = (*positional, variables)
             given = list(accepted)[: len(positional)]
-            return self.main(twin(*positional, **({} if "key" in given else extras) | keywords))
+            return self.outputs(twin(*positional, **({} if "key" in given else extras) | keywords))
 
         axes = {path: 0 if array.shape[:1] == (self._examples,) else None for path, array in inputs.items()}
         with intercepted(_modules(twin), names, around):

@@ -99,7 +99,7 @@ def initialize(
 def _choose_plan(
     adapter: Adapter, stack: Stack, keep_activation: bool
 ) -> tuple["Plan", list[str], dict[str, str]]:
-    """The plan, the paths at which its activation was swapped in, and the reason if that could not be done."""
+    """The plan, the paths at which its activation was swapped in, and the reason if it could not be."""
     recommend = partial(advice.recommend, stack.act, depth=len(stack.activated), width=stack.width)
     plan = recommend(keep_activation=keep_activation)
     if plan.activation.name == stack.act.name:

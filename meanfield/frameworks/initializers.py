@@ -82,6 +82,10 @@ def torch_initializers(plan: "Plan") -> Initializers:
             )
         spread: Shape = ()
         if transposed_stride is not None:
+            if np.size(transposed_stride) not in (1, len(shape) - 2):
+                raise InputError(
+                    f"transposed_stride does not fit shape {shape}. Give the layer's own stride."
+                )
             strides = np.broadcast_to(transposed_stride, len(shape) - 2)
             spread = tuple(
                 checks.count("transposed_stride", step, limit=checks.MAX_WIDTH) for step in strides

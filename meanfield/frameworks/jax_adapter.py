@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from meanfield.checks import Floats
 from meanfield.frameworks import adapter
 from meanfield.frameworks.adapter import ROOT, Adapter, Affine, Arguments, Call, Shape, Survey, Tap, owner
 from meanfield.frameworks.batches import to_numpy
-from meanfield.frameworks.containers import main_array, map_leaves, replaced
+from meanfield.frameworks.containers import leaves, main_array, map_leaves, replaced
 
 # (path, module, its own call, positional arguments, keyword arguments) -> output
 Around = Callable[[str, Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -153,15 +154,18 @@ class JaxAdapter(Adapter):
             self.forget_programs()
             raise
 
+    def outputs(self, value: Any) -> tuple[Any, list[Any]]:
+        """The main array in a model's output, and all of them, so that no tap is optimised away."""
+        if (output := self.main(value)) is None:
+            raise adapter.no_output()
+        return output, list(filter(is_float, leaves(value).values()))
+
     def _output(
         self, state: Any, inputs: dict[str, Any], names: Collection[str] | None, around: Around
-    ) -> Any:
+    ) -> tuple[Any, list[Any]]:
         # Inner `jit`s would cache a tapped trace. This also unrolls scans, giving each pass its own ticket.
         with jax.disable_jit():
-            output = self.main(self.apply(state, inputs, names, around))
-        if output is None:
-            raise adapter.no_output()
-        return output
+            return self.outputs(self.apply(state, inputs, names, around))
 
     def survey(self) -> Call:
         survey = Survey()
@@ -214,9 +218,9 @@ class JaxAdapter(Adapter):
             return self._output(state, inputs, names, around)
 
         if not is_backward:
-            return forward(jnp.zeros(())), None
-        output, pull_back = jax.vjp(forward, jnp.zeros(()))
-        return output, pull_back(self._through(lambda y: self._cotangent(y.shape), output))
+            return forward(jnp.zeros(()))
+        output, pull_back, others = jax.vjp(forward, jnp.zeros(()), has_aux=True)
+        return output, (others, pull_back(self._through(lambda y: self._cotangent(y.shape), output)))
 
     def _tapped(self, ticket: int, name: str) -> Callable[[Any, Any, Any], Any]:
         """The identity on y, watched. Every gradient leads to `source`, so that none is optimised away."""
@@ -228,11 +232,17 @@ class JaxAdapter(Adapter):
             return self._through(see, y, *([] if x is None else [x]))
 
         def backward(_: None, gradient: Any) -> Any:
+            if isinstance(gradient, SymbolicZero):  # the output does not depend on this call
+                return None, None, None
             gradient = self._through(lambda g: self._tap.backward(ticket, g), gradient)
             return None, gradient, gradient.sum().astype(jnp.result_type(float))
 
         tapped = jax.custom_vjp(value)
-        tapped.defvjp(lambda *arrays: (value(*arrays), None), backward)
+        tapped.defvjp(
+            lambda *primals: (value(*custom_vjp_primal_tree_values(primals)), None),
+            backward,
+            symbolic_zeros=True,
+        )
         return tapped
 
     def _through(self, see: Callable[..., Floats | None], array: Any, *others: Any) -> Any:

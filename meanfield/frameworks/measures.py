@@ -66,7 +66,7 @@ class Reading(NamedTuple):
 
 
 def _mean_distance(rows: Floats) -> tuple[float, int]:
-    """The sum of 1 − cosine over ordered pairs of nonzero rows, and their number. Tiny values keep their digits."""
+    """The sum of 1 − cosine over ordered pairs of nonzero rows, exact when tiny, and their number."""
     norms = np.linalg.norm(rows, axis=1)
     units = rows[norms != 0] / norms[norms != 0, None]
     if len(units) < 2:
@@ -114,7 +114,7 @@ class Meter(Tap):
 
     @property
     def body(self) -> list[int]:
-        """The tickets of the blocks that are graded. A head changes the scale once, and may do so on purpose."""
+        """The tickets of the blocks before the head, which changes the scale once and maybe on purpose."""
         tickets = sorted(self.readings)
         body = [ticket for ticket in tickets if self.readings[ticket].name not in self.heads]
         return body if len(body) > 1 else tickets

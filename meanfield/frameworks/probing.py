@@ -129,36 +129,16 @@ def probe(
         raise InputError("None of the blocks returns a floating-point array. Choose others with blocks=.")
     readings = [meter.readings[ticket] for ticket in tickets]
     _check_layout(layout, readings, has_mask=mask is not None)
-    is_differentiable = bool(meter.squares)
     gains = np.array([meter.squares.get(ticket, 0) for ticket in tickets]) / meter.source_square
-    is_graded = np.isin(tickets, meter.body)
-    body = [meter.readings[ticket] for ticket in meter.body]
-    left_out = [reading.name for reading, graded in zip(readings, is_graded, strict=True) if not graded]
-    has_zeros = not (gains[is_graded].all() and all(r.q for r in body)) or meter.is_output_cut_off
-    zeros_are_meant = has_zeros and has_zeroed_weights()
-    if zeros_are_meant and (found := verdict.blockage(body, read("", output, layout))):
-        zeros_are_meant = False
-    else:
-        graded_gains = gains[is_graded & is_differentiable]
-        found = verdict.graded(body, graded_gains, zeros_are_meant=zeros_are_meant)
+    found, notes = verdict.judge(meter, read("", output, layout))
     if len(readings) == 1 and blocks is None:
         warn(
-            f"Only {readings[0].name} could be measured, so the risk says nothing about depth. Layers must be "
-            "modules that the model holds and calls.",
+            f"Only {readings[0].name} could be measured, so the risk says nothing about depth. Layers "
+            "must be modules that the model holds and calls.",
             MeanfieldWarning,
         )
     found = gravest_first([*found, *verdict.identical_layers(adapter)])
-    notes = _notes(layout, readings) + [
-        text
-        for text, applies in {
-            f"The findings leave out the head: {', '.join(left_out)}.": bool(left_out),
-            "Zeros behind weights that start at zero are by design, and not counted.": zeros_are_meant,
-            "The output sends no gradient back, so grad_gain starts from the last block.": meter.is_output_cut_off,
-            "No gradient reaches these blocks, so gradients are not graded.": not is_differentiable,
-            "One block leaves nothing to compare. Choose more with blocks=.": len(readings) == 1,
-        }.items()
-        if applies
-    ]
+    notes = _notes(layout, readings) + notes
     q, apart, tokens_apart = np.array([(r.q, r.one_minus_c, r.one_minus_token_c) for r in readings]).T
     tokens = (None, None) if np.isnan(tokens_apart).all() else (1 - tokens_apart, tokens_apart)
     return Probe(
@@ -199,8 +179,8 @@ def _check_layout(layout: Layout, readings: list[Reading], *, has_mask: bool) ->
         )
     if has_mask and layout.mask is not None and not any(reading.is_masked for reading in readings):
         raise InputError(
-            f"mask has shape {layout.mask.shape}, which is not the [examples, tokens] of the blocks' outputs, "
-            f"of shape {shape}. Check it and token_axis."
+            f"mask has shape {layout.mask.shape}, which is not the [examples, tokens] of the blocks' "
+            f"outputs, of shape {shape}. Check it and token_axis."
         )
 
 
@@ -231,6 +211,8 @@ def _notes(layout: Layout, readings: list[Reading]) -> list[str]:
                 if misfits
                 else "Padding is left out."
             )
+    if len(readings) == 1:
+        notes.append("One block leaves nothing to compare. Choose more with blocks=.")
     if math.isnan(readings[0].one_minus_c):
         notes.append("c needs two examples that are not zero, so collapse is not checked.")
     elif readings[0].one_minus_c < 1e-12:

@@ -49,7 +49,7 @@ def find_stack(adapter: Adapter, top: Call) -> Stack:
         if times != (affines[name].stacked or 1):
             raise NotPlainError(f"layer {name} runs {times} times with the same weights, or is an ensemble")
     layers = [affines[name] for name in names]
-    last = len(layers) - max(sum(name in affines for name in set(heads(top))), 1)
+    last = len(layers) - max(len(set(names) & set(heads(top))), 1)
     if last < 1:
         raise NotPlainError(_TOO_SHORT)
     act = _identify(adapter, experiment, [i for i in range(last) if layers[i].taps])
@@ -81,7 +81,8 @@ def find_stack(adapter: Adapter, top: Call) -> Stack:
 
 
 def _obstacle(names: list[str], index: int, act: Any) -> str:
-    return f"between layers {names[index]} and {names[index + 1]} there is a skip, a norm or something other than {act}"
+    pair = " and ".join(names[index : index + 2])
+    return f"between layers {pair} there is a skip, a norm or something other than {act}"
 
 
 def protected(adapter: Adapter) -> dict[str, str]:

@@ -51,8 +51,8 @@ def _check_signature(module: ActivationModule, state: dict[str, Tensor], prefix:
     own = module.shaped_by_meanfield
     if (state.get(f"{prefix}shaped_by_meanfield", own).cpu() - own.cpu()).abs().max() > 1:
         raise InputError(
-            f"state_dict was saved with another activation than {module.act} at {prefix[:-1]}. Initialise the "
-            "model as the saved one was: with the same activation, depth, width and release of meanfield."
+            f"state_dict was saved with another activation than {module.act} at {prefix[:-1]}. Initialise "
+            "the model as the saved one was: with the same activation, depth, width and release of meanfield."
         )
 
 

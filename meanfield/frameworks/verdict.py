@@ -8,7 +8,7 @@ from meanfield.advice.findings import Finding, grade
 from meanfield.checks import Floats
 from meanfield.frameworks.adapter import Adapter
 from meanfield.frameworks.copies import find_copies
-from meanfield.frameworks.measures import Reading
+from meanfield.frameworks.measures import Meter, Reading
 
 
 def has_zeroed_weights(adapter: Adapter) -> bool:
@@ -21,8 +21,35 @@ def has_zeroed_weights(adapter: Adapter) -> bool:
     )
 
 
-def blockage(readings: list[Reading], output: Reading) -> tuple[Finding, ...]:
-    """A zero branch lets the signal round it, and a zero head has a live one before it. Other zeros end it."""
+def judge(meter: Meter, output: Reading) -> tuple[tuple[Finding, ...], list[str]]:
+    """The findings, and notes on what they leave out."""
+    tickets = meter.body
+    reached = [ticket for ticket in tickets if ticket in meter.squares]
+    notes = []
+    if heads := [meter.readings[ticket].name for ticket in sorted(meter.readings.keys() - tickets)]:
+        notes.append(f"The findings leave out the head: {', '.join(heads)}.")
+    if not reached:
+        notes.append("No gradient reaches these blocks, so gradients are not graded.")
+    elif aside := [meter.readings[ticket].name for ticket in tickets if ticket not in meter.squares]:
+        notes.append(
+            f"The findings leave out {len(aside)} of the blocks, from {aside[0]} on: they are detached, or do "
+            "not lead to the first output."
+        )
+    readings = [meter.readings[ticket] for ticket in reached or tickets]
+    gains = np.array([meter.squares[ticket] for ticket in reached])
+    if meter.is_output_cut_off:
+        notes.append("The output sends no gradient back, so grad_gain starts from the last block.")
+    has_zeros = not (gains.all() and all(reading.q for reading in readings))
+    if (has_zeros or meter.is_output_cut_off) and meter.are_zeros_meant():
+        if found := _blockage(readings, output):
+            return found, notes
+        if has_zeros:
+            notes.append("Zeros behind weights that start at zero are by design, and not counted.")
+    return _graded(readings, gains, zeros_are_meant=has_zeros and meter.are_zeros_meant()), notes
+
+
+def _blockage(readings: list[Reading], output: Reading) -> tuple[Finding, ...]:
+    """The signal goes round a zero branch, and is alive before a zero head. Other zeros end it."""
 
     def is_dead(reading: Reading) -> bool:
         return reading.q == 0 or reading.one_minus_c < 1e-12
@@ -37,7 +64,7 @@ def blockage(readings: list[Reading], output: Reading) -> tuple[Finding, ...]:
     return (Finding("collapse", cause, fix, 1.0, "high"),)
 
 
-def graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) -> tuple[Finding, ...]:
+def _graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) -> tuple[Finding, ...]:
     """Compare the last of these blocks with the first."""
     q = np.array([reading.q for reading in readings])
     live = [reading for reading in readings if reading.q != 0 or not zeros_are_meant] or readings

@@ -1,6 +1,8 @@
 """A real model's measurements against depth."""
 
-from typing import TYPE_CHECKING
+import math
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +13,7 @@ from meanfield.plots.layers import _COLOURS, _NAMES
 if TYPE_CHECKING:
     from meanfield.frameworks import Probe
 
-_TICKS = 7
+_TICKS = 8
 
 
 def plot_probe(probe: "Probe", ax: Axes | None = None) -> Axes:
@@ -25,8 +27,16 @@ def plot_probe(probe: "Probe", ax: Axes | None = None) -> Axes:
             )
     if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
         ax.set_yscale("log")
-    ticks = np.unique(np.linspace(0, blocks[-1], _TICKS).round().astype(int))
-    ax.set_xticks(ticks, [probe.names[i] for i in ticks], rotation=30, ha="right", fontsize=8)
-    ax.set(xlabel="block", title=f"{probe.risk} risk")
+    parts = [name.split(".") for name in probe.names]
+    shared = len(commonprefix([path[:-1] for path in parts]))
+    ticks = blocks[:: math.ceil(len(blocks) / _TICKS)]
+    labels = [".".join(parts[i][shared:]) for i in ticks]
+    slant: dict[str, Any] = (
+        {"rotation": 30, "ha": "right", "fontsize": 8} if max(map(len, labels)) > 4 else {}
+    )
+    ax.set_xticks(ticks, labels, **slant)
+    ax.set(
+        xlabel=f"block in {'.'.join(parts[0][:shared])}" if shared else "block", title=f"{probe.risk} risk"
+    )
     ax.legend(fontsize=8)
     return ax

@@ -9,7 +9,18 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_models import Inline, Residual, encoder, mean_square, noise, stack, state, weighted_outputs
+from torch_models import (
+    Inline,
+    Residual,
+    Written,
+    actor_critic,
+    encoder,
+    mean_square,
+    noise,
+    stack,
+    state,
+    weighted_outputs,
+)
 
 import meanfield as mf
 
@@ -61,6 +72,7 @@ def test_missing_biases_are_listed():
         (lambda: stack(nn.Identity, 4), "linear"),
         (lambda: Inline(torch.tanh, 4), "tanh"),
         (lambda: Inline(lambda x: x * x.sigmoid(), 4), "silu"),
+        (lambda: Inline(nn.functional.softsign, 4), "softsign"),
     ],
 )
 def test_the_activation_is_found_however_it_is_written(make, name):
@@ -166,6 +178,92 @@ def test_a_shaped_activation_is_swapped_in_and_the_model_still_saves():
     torch.save(model, file := io.BytesIO())
     for twin in (torch.load(io.BytesIO(file.getvalue()), weights_only=False), copy.deepcopy(model)):
         assert torch.equal(twin(BATCH), model(BATCH))
+
+
+def test_weights_made_for_a_shaped_activation_load_only_beside_it():
+    def shaped(depth, seed):
+        return mf.initialize(stack(nn.Softplus, depth), BATCH, keep_activation=False, seed=seed).model
+
+    model, twin = shaped(6, 0), shaped(6, 1)
+    twin.half().float().load_state_dict(model.state_dict())
+    assert torch.equal(twin(BATCH), model(BATCH))
+    with pytest.raises(RuntimeError, match="shaped_by_meanfield"):
+        stack(nn.Softplus, 6).load_state_dict(model.state_dict())
+    with pytest.raises(mf.InputError, match="another activation"):
+        shaped(12, 0)[:12].load_state_dict(model[:12].state_dict())
+
+
+@pytest.mark.parametrize("act", [nn.Softplus(), nn.functional.softplus])
+def test_one_shared_activation_is_swapped(act):
+    def forward(self, x):
+        for layer in self.layers[:-1]:
+            x = self.act(layer(x))
+        return self.layers[-1](x)
+
+    model, reference = Written(forward, layers=stack(nn.Tanh, 6)[::2], act=act), stack(nn.Softplus, 6)
+    assert "act" in mf.initialize(model, BATCH, keep_activation=False).changed
+    torch.testing.assert_close(
+        model(BATCH), mf.initialize(reference, BATCH, keep_activation=False).model(BATCH)
+    )
+
+
+def test_an_activation_that_cannot_be_swapped_is_kept_if_it_will_do():
+    result = mf.initialize(Inline(nn.functional.gelu, 4), BATCH, keep_activation=False)
+    assert result.plan.activation.name == "gelu"
+    assert "kept" in result.skipped["gelu"]
+
+
+def test_every_head_is_scaled():
+    model = actor_critic(nn.GELU, 12)
+    plan = mf.initialize(model, BATCH).plan
+    assert plan.network.depth == 12
+    np.testing.assert_allclose([mean_square(y) for y in model(BATCH)], 0.5, rtol=1e-4)
+
+
+def test_a_frozen_backbone_and_a_frozen_copy_are_left_alone():
+    backbone, top = stack(nn.Tanh, 2, outputs=20).requires_grad_(False), stack(nn.ReLU, 4)
+    model = Written(lambda self, x: self.top(self.backbone(x)), backbone=backbone, top=top)
+    before, result = state(backbone), mf.initialize(model, BATCH)
+    assert state(backbone) == before
+    assert result.skipped == {f"backbone.{i}": "frozen" for i in (0, 2, 4)}
+    assert mean_square(top[0](backbone(BATCH))) == pytest.approx(result.plan.q, rel=1e-4)
+    online = Residual(nn.Linear(20, 20))
+    online.target = copy.deepcopy(online).requires_grad_(False)
+    assert not mf.initialize(online, BATCH).changed
+
+
+def test_a_model_that_is_frozen_throughout_is_written():
+    model = mf.initialize(stack(nn.ReLU, 4).requires_grad_(False), BATCH).model
+    assert mean_square(model(BATCH)) == pytest.approx(0.5, rel=1e-4)
+    assert not any(parameter.requires_grad for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_a_head_tied_to_the_embedding_does_not_overwrite_it(through_data):
+    model = nn.Sequential(nn.Embedding(10, 32), *stack(nn.Tanh, 4, inputs=32))
+    if through_data:
+        model[-1].weight.data = model[0].weight.data
+    else:
+        model[-1].weight = model[0].weight
+    table, result = model[0].weight.clone(), mf.initialize(model, torch.arange(10))
+    assert torch.equal(model[0].weight, table)
+    assert result.skipped == {"0": "tied to 9.weight", "9": "tied to 0.weight"}
+    assert list(result.changed) == ["1", "3", "5", "7"]
+
+
+def test_a_layer_under_two_names_is_not_tied():
+    body = stack(nn.ReLU, 4)
+    result = mf.initialize(
+        Written(lambda self, x: self.body(x), first=body[0], body=body, last=body[-1]), BATCH
+    )
+    assert (len(result.changed), result.skipped) == (5, {})
+
+
+def test_dropout_that_undoes_the_plan_warns():
+    model = stack(lambda: nn.Sequential(nn.ReLU(), nn.Dropout(0.8)), depth=16, width=64)
+    with pytest.warns(mf.MeanfieldWarning, match="Lower the dropout"):
+        mf.initialize(model, BATCH)
+    assert mean_square(model(BATCH)) > 1e8
 
 
 def test_a_stack_that_nothing_can_save_warns():

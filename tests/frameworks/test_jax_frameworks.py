@@ -14,9 +14,18 @@ from torch import nn
 
 import meanfield as mf
 
-KEY = jax.random.key(0)
+KEY = jax.random.key(0, impl="unsafe_rbg")  # the quickest to compile
 X = np.random.default_rng(1).normal(0, 3, (16, 20)).astype(np.float32)
 DEPTH = 12
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_compilation():
+    """These tests spend their time compiling small programs."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def mean_square(x):
@@ -61,9 +70,9 @@ def linen_model(module, x=X):
     return module, module.init(KEY, x)
 
 
-def nnx_stack(act):
-    rngs = nnx.Rngs(0)
-    body = [part for i in range(DEPTH) for part in (nnx.Linear(32 if i else 20, 32, rngs=rngs), act)]
+def nnx_stack(act, depth=DEPTH):
+    rngs = nnx.Rngs(KEY)
+    body = [part for i in range(depth) for part in (nnx.Linear(32 if i else 20, 32, rngs=rngs), act)]
     return nnx.Sequential(*body, nnx.Linear(32, 10, rngs=rngs)), None
 
 
@@ -124,19 +133,21 @@ def test_jaxs_gelu_is_the_tanh_form_and_an_unknown_function_is_used_as_it_is():
 
 
 def test_convolutions_in_each_layout():
-    images, rngs = np.random.default_rng(0).normal(size=(4, 6, 6, 3)).astype(np.float32), nnx.Rngs(0)
+    images, rngs = np.random.default_rng(0).normal(size=(4, 6, 6, 3)).astype(np.float32), nnx.Rngs(KEY)
     in_linen = linen.Sequential([
         linen.Conv(8, (3, 3)), jnp.tanh, linen.Conv(8, (3, 3), feature_group_count=8), jnp.tanh,
         linen.ConvTranspose(16, (4, 4), 2, transpose_kernel=True), jnp.tanh, linen.Conv(2, (1, 1)),
     ])  # fmt: skip
     in_nnx = nnx.Sequential(
-        nnx.Conv(3, 8, (3, 3), rngs=rngs), jnp.tanh, nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=rngs),
-        jnp.tanh, nnx.ConvTranspose(8, 16, (4, 4), 2, rngs=rngs), jnp.tanh, nnx.Conv(16, 2, (1, 1), rngs=rngs),
+        nnx.Conv(3, 8, (3, 3), rngs=rngs), jnp.tanh,
+        nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=rngs), jnp.tanh,
+        nnx.ConvTranspose(8, 16, (4, 4), 2, rngs=rngs), jnp.tanh, nnx.Conv(16, 2, (1, 1), rngs=rngs),
     )  # fmt: skip
     tanh = eqx.nn.Lambda(jnp.tanh)
     in_equinox = eqx.nn.Sequential([
-        eqx.nn.Conv2d(3, 8, 3, padding=1, key=KEY), tanh, eqx.nn.Conv2d(8, 8, 3, padding=1, groups=8, key=KEY),
-        tanh, eqx.nn.ConvTranspose2d(8, 16, 4, 2, padding=1, key=KEY), tanh, eqx.nn.Conv2d(16, 2, 1, key=KEY),
+        eqx.nn.Conv2d(3, 8, 3, padding=1, key=KEY), tanh,
+        eqx.nn.Conv2d(8, 8, 3, padding=1, groups=8, key=KEY), tanh,
+        eqx.nn.ConvTranspose2d(8, 16, 4, 2, padding=1, key=KEY), tanh, eqx.nn.Conv2d(16, 2, 1, key=KEY),
     ])  # fmt: skip
     for model, variables, x in (
         (*linen_model(in_linen, images), images),
@@ -195,7 +206,7 @@ def normalised(framework, rate, average):
             linen.Sequential([LinenBlock(rate, average) for _ in range(3)]), X.reshape(4, 4, 20)
         )
     if framework == "nnx":
-        rngs = nnx.Rngs(0)
+        rngs = nnx.Rngs(KEY)
         return nnx.Sequential(*(NnxBlock(rate, average, rngs) for _ in range(3))), None
     model = eqx.nn.Sequential([EquinoxBlock(rate, average, key) for key in jax.random.split(KEY, 3)])
     return model, eqx.nn.State(model)
@@ -275,6 +286,42 @@ def test_nnx_ties_stay_tied():
     assert not result.changed
     assert "tied" in result.skipped["layers.4"]
     assert model.layers[4].kernel is model.layers[2].kernel
+
+
+class NnxTwoHeads(nnx.Module):
+    def __init__(self):
+        self.body, self.dropout = nnx_stack(jnp.tanh, 2)[0], nnx.Dropout(0.1)
+        self.policy, self.value = (nnx.Linear(10, size, rngs=nnx.Rngs(KEY)) for size in (10, 1))
+
+    def __call__(self, x, rngs):
+        features = self.dropout(jnp.tanh(self.body(x)), rngs=rngs)
+        return self.policy(features), self.value(features)
+
+
+def test_two_heads_and_random_streams_as_an_argument():
+    model, rngs = NnxTwoHeads(), nnx.Rngs(KEY)
+    assert list(mf.initialize(model, (X, rngs)).skipped) == ["dropout"]
+    assert rngs.default.count[...] == 0
+    model.eval()
+    np.testing.assert_allclose([mean_square(y) for y in model(X, rngs)], 0.5, rtol=1e-4)
+
+
+class EquinoxTowers(eqx.Module):
+    main: eqx.nn.MLP
+    aside: eqx.nn.MLP
+
+    def __call__(self, x):
+        return self.main(x), self.aside(x)
+
+
+def test_a_second_tower_is_measured_but_not_graded():
+    model = EquinoxTowers(*(eqx.nn.MLP(20, 32, 32, 1, key=key) for key in jax.random.split(KEY)))
+    result = mf.probe(model, X, blocks="Linear")
+    assert result.q[-1] == pytest.approx(mean_square(jax.vmap(model.aside)(X)), rel=1e-5)
+    assert result.risk == "low"
+    assert "from aside.layers.0 on" in repr(result)
+    with pytest.raises(mf.InputError, match="the module itself"):
+        mf.probe(eqx.filter_jit(model), X)
 
 
 def test_linen_variables_in_other_forms():

@@ -9,7 +9,17 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_models import Residual, encoder, mean_square, noise, stack, state, weighted_outputs
+from torch_models import (
+    Residual,
+    Written,
+    actor_critic,
+    encoder,
+    mean_square,
+    noise,
+    stack,
+    state,
+    weighted_outputs,
+)
 
 import meanfield as mf
 
@@ -88,7 +98,7 @@ def test_torchs_default_vanishes_and_initialize_cures_it():
 
 
 def test_a_head_that_scales_back_up_is_no_alarm():
-    model = stack(nn.GELU, depth=40, width=64)
+    model = actor_critic(nn.GELU, depth=60)
     mf.initialize(model, BATCH)
     assert mf.probe(model, BATCH).risk == "low"
 
@@ -267,6 +277,52 @@ def test_a_zero_head_hides_nothing():
     nn.init.zeros_(model[-1].weight)
     for blocks in (None, "Linear"):
         assert "vanishing_gradient" in kinds(mf.probe(model, BATCH, blocks=blocks))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("zeroed", [[0, 2, 4, 6, 8], [4]])
+def test_zeros_that_end_the_signal_are_an_alarm(bias, zeroed):
+    model = stack(nn.ReLU, 4, bias=bias)
+    for i in zeroed:
+        nn.init.zeros_(model[i].weight)
+    result = mf.probe(model, BATCH)
+    assert result.risk == "high"
+    assert result.findings[0].cause.startswith(f"From {zeroed[0]} on")
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [lambda self, x: (self.main(x), self.aside(x)), lambda self, x: self.main(self.aside(x).detach())],
+    ids=["second output", "detached"],
+)
+def test_blocks_that_no_gradient_leads_to_are_no_alarm(forward):
+    result = mf.probe(
+        Written(forward, main=doubling(3), aside=doubling(3).requires_grad_(False)), BATCH, blocks="Linear"
+    )
+    assert result.risk == "low"
+    assert "from aside.0 on" in repr(result)
+
+
+def test_a_model_whose_layers_are_hidden_warns():
+    weights = nn.ParameterList(layer.weight for layer in doubling(3))
+    with pytest.warns(mf.MeanfieldWarning, match="says nothing about depth"):
+        mf.probe(Written(lambda self, x: x @ self.w[0] @ self.w[1] @ self.w[2], w=weights), BATCH)
+
+
+def test_a_fresh_spectral_norm_is_measured_as_it_trains():
+    model = doubling(6)
+    for layer in model:
+        nn.utils.spectral_norm(layer)
+    np.testing.assert_allclose(mf.probe(model, BATCH).q, mean_square(BATCH), rtol=1e-4)
+
+
+def test_a_stock_encoder_with_padding_does_not_go_ragged():
+    layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 2).requires_grad_(False), noise(4, 6, 32)
+    batch = {"src": x, "src_key_padding_mask": (torch.arange(6) > 3).expand(4, 6)}
+    assert_same(mf.probe(model, batch), mf.probe(model, x[:, :4]), ("q", "c", "token_c"))
+    assert "layers.1.linear1" in mf.initialize(model, batch).changed
+    assert model.use_nested_tensor
 
 
 def test_dead_units_are_an_alarm():

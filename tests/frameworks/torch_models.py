@@ -71,3 +71,24 @@ class Inline(nn.Module):
         for layer in self.layers:
             x = self.hidden_away["function"](layer(x))
         return self.head(x)
+
+
+class Written(nn.Module):
+    """These parts, and `function(self, *arguments)` as its forward."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.hidden_away = {"function": function}
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *arguments):
+        return self.hidden_away["function"](self, *arguments)
+
+
+def actor_critic(act, depth):
+    def forward(self, x):
+        features = self.body(x)
+        return self.policy(features), self.value(features)
+
+    return Written(forward, body=stack(act, depth)[:-1], policy=nn.Linear(32, 4), value=nn.Linear(32, 1))
