@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from measuring import print_machine, show
 from torch import nn
 from training_networks import network, random_settings, torch_model
-from training_task import digits, stock_stack, train
+from training_task import STEPS, digits, rounds, stock_stack, train
 
 import meanfield as mf
 
@@ -22,7 +23,8 @@ DEPTH, WIDTH, SEEDS = 100, 64, (0, 1, 2)
 # The module, `keep_activation`, and the accuracy aimed for, in percent.
 STACKS = {"tanh": (nn.Tanh, True, 90), "GELU": (nn.GELU, True, 90), "ReLU": (nn.ReLU, False, 85)}
 TRAINS = 0.5  # chance is 0.1, and a linear model reaches about 0.2
-HELD_OUT = 8_200_000  # the first seed of networks that played no part in setting the thresholds
+ROUNDS = 4  # a network that has not trained gets this many times the steps, to tell slow from stuck
+HELD_OUT = 9_300_000  # the first seed of networks that played no part in setting the thresholds
 RISKS = ("low", "medium", "high")
 
 
@@ -63,36 +65,42 @@ def accuracy_table():
     print()
 
 
+def _accuracies(net, q0, seed, most_rounds):
+    """The accuracy after each round, up to the first at which the network has trained."""
+    torch.manual_seed(seed)
+    accuracies = []
+    for accuracy in islice(rounds(torch_model(net, q0), seed), most_rounds):
+        accuracies.append(accuracy)
+        if accuracy >= TRAINS:
+            break
+    return accuracies
+
+
 def trained(seeds, cache=None):
-    """Each seed's settings and accuracy. The cache holds only training, so verdicts are always current."""
+    """Each seed's settings and accuracies. The cache holds only training, so verdicts are always current."""
     lines = cache.read_text().splitlines() if cache and cache.exists() else []
     known = {record["seed"]: record for record in map(json.loads, lines)}
     for seed in seeds:
         settings = random_settings(seed)
         if seed not in known or known[seed]["settings"] != settings:
-            torch.manual_seed(seed)
-            accuracy = train(torch_model(*network(settings)), seed)
-            known[seed] = {"seed": seed, "settings": settings, "accuracy": accuracy}
+            accuracies = _accuracies(*network(settings), seed, ROUNDS)
+            known[seed] = {"seed": seed, "settings": settings, "accuracies": accuracies}
             if cache:
                 with cache.open("a") as file:
                     print(json.dumps(known[seed]), file=file)
-        yield settings, known[seed]["accuracy"]
+        yield seed, settings, known[seed]["accuracies"]
 
 
 def _percent(part, whole):
     return 100 * part / whole if whole else math.nan
 
 
-def confusion_table(seeds, cache):
-    counts, misses = Counter(), []
-    for settings, accuracy in trained(seeds, cache):
-        net, q0 = network(settings)
-        diagnosis, trains = mf.diagnose(net, q0=q0), accuracy >= TRAINS
-        counts[diagnosis.risk, trains] += 1
-        if diagnosis.risk == ("high" if trains else "low"):
-            found = ", ".join(f"{f.kind} {f.value:.3g}" for f in diagnosis.findings if f.risk == "high")
-            misses.append(f"{diagnosis.risk} ({found or 'no finding'}), yet {accuracy:.0%}: {settings}")
-    print(f"diagnose on {len(seeds)} networks. One trains if its test accuracy reaches {TRAINS:.0%}.\n")
+def confusion_table(outcomes, steps):
+    """From pairs of a risk and whether the network trained."""
+    counts = Counter(outcomes)
+    print(
+        f"{len(outcomes)} networks. One trains if its test accuracy reaches {TRAINS:.0%} in {steps} steps.\n"
+    )
     print(f"{'risk':8}{'trains':>8}{'does not':>10}")
     for risk in RISKS:
         print(f"{risk:8}{counts[risk, True]:8}{counts[risk, False]:10}")
@@ -100,14 +108,39 @@ def confusion_table(seeds, cache):
     print()
     show('"low" verdicts that train', _percent(counts["low", True], low), "%", at_least=90)
     show('"high" verdicts that do not', _percent(counts["high", False], high), "%", at_least=90)
-    show('"medium" verdicts', _percent(medium, len(seeds)), "%", under=33.34)
-    print("\nMisses:", *misses or ["none"], sep="\n  ")
+    show('"medium" verdicts', _percent(medium, len(outcomes)), "%", under=33.34)
+    print()
+
+
+def score_diagnose(seeds, cache):
+    short, long, misses, cures = [], [], [], []
+    for seed, settings, accuracies in trained(seeds, cache):
+        net, q0 = network(settings)
+        diagnosis = mf.diagnose(net, q0=q0)
+        short.append((diagnosis.risk, accuracies[0] >= TRAINS))
+        long.append((diagnosis.risk, accuracies[-1] >= TRAINS))
+        if {short[-1], long[-1]} & {("low", False), ("high", True)}:
+            found = ", ".join(f"{f.kind} {f.value:.3g}" for f in diagnosis.findings if f.risk == "high")
+            course = " ".join(f"{accuracy:.0%}" for accuracy in accuracies)
+            misses.append(f"{diagnosis.risk} ({found or 'no finding'}), yet {course}: {settings}")
+        if long[-1] == ("high", False):
+            fixed = diagnosis.fixed_network
+            cures.append(fixed and _accuracies(fixed, diagnosis.fixed_q0, seed, ROUNDS))
+    confusion_table(short, STEPS)
+    confusion_table(long, STEPS * ROUNDS)
+    tried = [accuracies for accuracies in cures if accuracies]
+    print(
+        f'Of {len(cures)} "high" networks that did not train, {len(tried)} have a fixed_network. Of those, '
+        f"{sum(each[0] >= TRAINS for each in tried)} train in {STEPS} steps and "
+        f"{sum(each[-1] >= TRAINS for each in tried)} in {STEPS * ROUNDS}."
+    )
+    print(f"\nMisses, with the accuracy after every {STEPS} steps:", *misses or ["none"], sep="\n  ")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=["initialize", "diagnose"], help="run one of the two parts")
-    parser.add_argument("--networks", type=int, default=150, help="how many to diagnose and train")
+    parser.add_argument("--networks", type=int, default=80, help="how many to diagnose and train")
     parser.add_argument("--first-seed", type=int, default=HELD_OUT, help="each network has its own seed")
     parser.add_argument("--cache", type=Path, help="a file that keeps their accuracies between runs")
     options = parser.parse_args()
@@ -117,7 +150,7 @@ def main():
     if options.only != "diagnose":
         accuracy_table()
     if options.only != "initialize":
-        confusion_table(range(options.first_seed, options.first_seed + options.networks), options.cache)
+        score_diagnose(range(options.first_seed, options.first_seed + options.networks), options.cache)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ class Limits(NamedTuple):
 # In decades. They were set against real training: see docs/advice.md.
 VANISHING = Limits(3, 8)
 EXPLODING = Limits(3, 7)
-CHAOS = Limits(2, 4)
+CHAOS = Limits(1, 4)
 COLLAPSE = Limits(1.5, 2.3)
 DRIFT = Limits(3, 8)
 
