@@ -93,7 +93,7 @@ class Comparison(Result):
 
     A layer agrees if the mean log of the draws is within this of the theory's log:
 
-        t × standard error  +  variance of the log  +  Σ (2/n + 0.1 Var log q)  +  5 × the theory's sampling error
+        t × standard error + variance of the log + Σ (2/n + 0.1 Var log q) + 5 × the theory's sampling error
 
     The two middle terms are the finite-width term. The sum runs over the layers that the signal has passed,
     and t is set so that chance alone fails one comparison in 10,000. Where `finite_width` is validated, the

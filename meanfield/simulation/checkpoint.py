@@ -49,7 +49,7 @@ def open_checkpoint(path: Any, settings: dict[str, Any]) -> Iterator[Checkpoint]
         raise InputError(f"checkpoint must be a file's path; got {reprlib.repr(path)}.")
     file = Path(path).expanduser().absolute()
     try:
-        with closing(sqlite3.connect(file, _LOCK_SECONDS, isolation_level=None)) as connection:
+        with closing(sqlite3.connect(file, timeout=_LOCK_SECONDS, isolation_level=None)) as connection:
             _claim(connection, str(path), settings)
             yield Checkpoint(connection)
     except sqlite3.Error as error:

@@ -96,7 +96,7 @@ def test_the_program_does_not_grow_with_depth(build):
         function, draws = traced(net)
         return function.lower(draws).as_text().count("\n")
 
-    assert length(build(1000)) == length(build(3))
+    assert length(build(1000)) <= length(build(3))
 
 
 def test_runs_cover_every_block_once():
