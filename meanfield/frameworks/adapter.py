@@ -151,10 +151,6 @@ class Adapter(ABC):
         """By path, the modules and functions that the model holds and that might be activations."""
 
     @abstractmethod
-    def stock_functions(self) -> list[Any]:
-        """The framework's own activations that the catalogue lacks."""
-
-    @abstractmethod
     def evaluate(self, function: Any, x: Floats) -> Floats:
         """One of `functions` at x."""
 

@@ -79,7 +79,7 @@ def _is_orthogonal(matrix: Floats) -> bool:
 
 def redraw_copies(adapter: Adapter, rng: np.random.Generator) -> dict[str, str]:
     """Returns what was done to each layer."""
-    parameters, changed, places = adapter.parameters(), {}, defaultdict(list)
+    parameters, changed, places = adapter.parameters(), dict[str, str](), defaultdict(list)
     for part, original in find_copies(adapter).items():
         places[part.name].append(... if part.place is None else part.place)
         changed.setdefault(owner(part.name), f"redrawn from its own law: it was a copy of {original.layer}")

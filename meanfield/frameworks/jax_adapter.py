@@ -103,6 +103,7 @@ class JaxAdapter(Adapter):
         self._arguments = map_leaves(self._set_aside, batch)
         self._programs: dict[Any, Any] = {}
         self._tap = Tap()
+        self._cotangent: Any = None
         self._errors: list[Exception] = []
 
     def _set_aside(self, path: str, value: Any) -> Any:
@@ -133,10 +134,6 @@ class JaxAdapter(Adapter):
 
     def numpy(self, array: Any) -> Floats:
         return np.array(array.array if isinstance(array, Leaf) else array[...], dtype=np.float64)
-
-    def stock_functions(self) -> list[Any]:
-        names = ("hard_swish", "hard_sigmoid", "soft_sign", "log_sigmoid", "squareplus")
-        return [*(getattr(jax.nn, name) for name in names), jnp.arctan, jnp.cos, jnp.abs]
 
     def evaluate(self, function: Any, x: Floats) -> Floats:
         return self.numpy(function(jnp.asarray(x)))
@@ -187,7 +184,9 @@ class JaxAdapter(Adapter):
                 self.epsilon = max(self.epsilon, float(jnp.finfo(y.dtype).eps))
             return output
 
-        jax.eval_shape(lambda *data: self._output(*data, None, around), self.state(), self._inputs)
+        jax.eval_shape(
+            lambda state, inputs: self._output(state, inputs, None, around), self.state(), self._inputs
+        )
         return survey.top
 
     def run(

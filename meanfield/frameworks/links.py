@@ -7,6 +7,7 @@ activation however it is written, and sees through to any skip or normalisation 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,14 @@ Function = Callable[[Floats], Floats]
 
 _SAMPLE = 256  # entries kept from each array
 _LEVELS = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
+# hardswish, hardsigmoid, softsign, logsigmoid and squareplus. Parsing is slow, so only a match is parsed.
+_FORMULAS: dict[str, Function] = {
+    "x * min(max(x + 3, 0), 6) / 6": lambda x: x * np.clip(x + 3, 0, 6) / 6,
+    "min(max(x + 3, 0), 6) / 6": lambda x: np.clip(x + 3, 0, 6) / 6,
+    "x / (1 + abs(x))": lambda x: x / (1 + abs(x)),
+    "-softplus(-x)": lambda x: -np.logaddexp(0, -x),
+    "(x + sqrt(x^2 + 4)) / 2": lambda x: (x + np.hypot(x, 2)) / 2,
+}
 
 
 @dataclass(frozen=True)
@@ -120,11 +129,13 @@ class Experiment:
         return np.array_equal(self._received[ends], other._received[ends], equal_nan=True)
 
 
-def named_candidates(link: Link) -> Iterator[Activation]:
-    """The catalogue, and its two families with the parameter that fits this link."""
-    yield from map(activation, CATALOGUE)
+def known_candidates(link: Link) -> Iterator[tuple[Activation | str, Function]]:
+    """The catalogue, its two families with the parameter that fits this link, and the frameworks' others."""
+    yield from ((act, act) for act in map(activation, CATALOGUE))
     if link.sent.shape == link.received.shape and np.isfinite(link.received).all() and link.sent.min() < 0:
         x, y = link.sent[link.sent < 0], link.received[link.sent < 0]
         for digits in (2, 6):
             for name, key, basis in (("leaky_relu", "slope", x), ("elu", "alpha", np.expm1(x))):
-                yield activation(name, **{key: float(f"{basis @ y / (basis @ basis):.{digits}g}")})  # type: ignore[arg-type]
+                fit: dict[str, Any] = {key: float(f"{basis @ y / (basis @ basis):.{digits}g}")}
+                yield (act := activation(name, **fit)), act
+    yield from _FORMULAS.items()

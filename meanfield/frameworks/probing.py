@@ -140,9 +140,18 @@ def probe(
     found = gravest_first([*found, *verdict.identical_layers(adapter)])
     notes = _notes(layout, readings) + notes
     q, apart, tokens_apart = np.array([(r.q, r.one_minus_c, r.one_minus_token_c) for r in readings]).T
-    tokens = (None, None) if np.isnan(tokens_apart).all() else (1 - tokens_apart, tokens_apart)
+    token_c, tokens_apart = (None, None) if np.isnan(tokens_apart).all() else (1 - tokens_apart, tokens_apart)
     return Probe(
-        _numbered(readings), q, 1 - apart, apart, *tokens, gains, overall_risk(found), found, tuple(notes)
+        _numbered(readings),
+        q,
+        1 - apart,
+        apart,
+        token_c,
+        tokens_apart,
+        gains,
+        overall_risk(found),
+        found,
+        tuple(notes),
     )
 
 

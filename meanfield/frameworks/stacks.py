@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from meanfield.activations import Activation, activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.frameworks.adapter import Adapter, Affine, Call, heads, owner
-from meanfield.frameworks.links import Experiment, Function, Link, named_candidates
+from meanfield.frameworks.links import Experiment, Function, Link, known_candidates
 
 _PROBES = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
 _TOO_SHORT = "it runs fewer than two stock linear or convolution layers that are free to change"
@@ -115,8 +114,7 @@ def _writable_layers(adapter: Adapter, top: Call) -> dict[str, Affine]:
 def _identify(adapter: Adapter, experiment: Experiment, convolutions: list[int]) -> Activation:
     """The first activation other than the identity that explains a link."""
     tolerance, is_linear = experiment.tolerance, False
-    held = [*held_functions(adapter).values()]
-    held += [(function, _in_numpy(adapter, function)) for function in adapter.stock_functions()]
+    held = held_functions(adapter)
 
     def links() -> Iterator[Link]:
         yield from experiment.elementwise[:-1]
@@ -126,17 +124,14 @@ def _identify(adapter: Adapter, experiment: Experiment, convolutions: list[int])
         if link.follows(np.asarray, tolerance):
             is_linear = True
             continue
-        errors = []
-        for function, in_numpy in chain(((act, act) for act in named_candidates(link)), held):
-            errors.append((link.error(in_numpy), function))
-            if (
-                errors[-1][0] <= 1e-6
-            ):  # float32's rounding. In half precision several may fit, and the best wins.
-                break
-        error, best = min(errors, key=itemgetter(0))
+        error, best = np.inf, None
+        for function, in_numpy in chain(known_candidates(link), held.values()):
+            # In half precision several may fit. Within float32's rounding is a tie, which the first wins.
+            if error > 1e-6 and (new := link.error(in_numpy)) < error - 1e-6:
+                error, best = new, function
         if error <= tolerance:
             try:
-                return activation(best.act if _is_ours(best) else best)
+                return activation(getattr(best, "act", None) if _is_ours(best) else best)
             except InputError as cause:
                 raise NotPlainError(f"its activation is beyond the theory ({cause})") from None
     if is_linear:

@@ -19,6 +19,7 @@ from meanfield.frameworks import adapter, torch_layers
 from meanfield.frameworks.adapter import ROOT, Adapter, Arguments, Call, Shape, Survey, Tap
 from meanfield.frameworks.batches import to_numpy
 from meanfield.frameworks.containers import join, main_array, map_leaves, replaced
+from meanfield.frameworks.torch_shaped import Shaped
 from meanfield.frameworks.torch_state import borrowed, remember_attributes
 
 
@@ -179,20 +180,18 @@ class TorchAdapter(Adapter):
         return self.numpy(output)
 
     def functions(self) -> dict[str, Any]:
-        found = {}
+        found: dict[str, Any] = {}
         for path, module in self._inner.named_modules(remove_duplicate=False):
+            if isinstance(found.get(path.rpartition(".")[0]), Shaped):
+                continue
             is_small = sum(parameter.numel() for parameter in module.parameters()) <= 1  # PReLU has one
-            if path and is_small and not list(module.children()):
+            if isinstance(module, Shaped) or (path and is_small and not list(module.children())):
                 found[path] = module
                 continue
             for field, value in vars(module).items():
                 if not field.startswith("__") and adapter.may_be_activation(join(path, field), value):
                     found[join(path, field)] = value
         return found
-
-    def stock_functions(self) -> list[Any]:
-        names = ("hardswish", "hardsigmoid", "softsign", "logsigmoid", "tanhshrink")
-        return [*(getattr(nn.functional, name) for name in names), torch.atan, torch.cos, torch.abs]
 
     def evaluate(self, function: Any, x: Floats) -> Floats:
         if isinstance(function, nn.Module):
@@ -205,7 +204,7 @@ class TorchAdapter(Adapter):
         for path in paths:
             parent, _, field = path.rpartition(".")
             holder = self._inner.get_submodule(parent)
-            setattr(holder, field, torch_layers.ActivationModule(act).to(device).train(holder.training))
+            setattr(holder, field, Shaped(act, getattr(holder, field)).to(device).train(holder.training))
 
 
 def _may_be_compiled() -> bool:

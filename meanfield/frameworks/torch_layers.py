@@ -1,14 +1,11 @@
-"""What torch's own layers are, and a module that holds an activation."""
+"""What torch's own layers are."""
 
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from meanfield.activations import Activation
-from meanfield.errors import InputError
 from meanfield.frameworks.adapter import Affine
 from meanfield.frameworks.containers import join
 from meanfield.frameworks.laws import swap_within_groups
@@ -22,38 +19,6 @@ _AFFINE = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
-
-
-class ActivationModule(nn.Module):
-    """Applies an activation.
-
-    Weights that were made for it are wrong for any other, so it signs the `state_dict` with a few of its
-    values. They are integers, which a change of precision leaves alone.
-    """
-
-    shaped_by_meanfield: Tensor
-
-    def __init__(self, act: Activation) -> None:
-        super().__init__()
-        self.act = act
-        values = act(torch.tensor([-4, -1, 1, 4], dtype=torch.float64, device="cpu"))
-        self.register_buffer("shaped_by_meanfield", (1000 * values).round().long())
-        self.register_load_state_dict_pre_hook(_check_signature)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.act(x)
-
-    def extra_repr(self) -> str:
-        return self.act.name
-
-
-def _check_signature(module: ActivationModule, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    own = module.shaped_by_meanfield
-    if (state.get(f"{prefix}shaped_by_meanfield", own).cpu() - own.cpu()).abs().max() > 1:
-        raise InputError(
-            f"state_dict was saved with another activation than {module.act} at {prefix[:-1]}. Initialise "
-            "the model as the saved one was: with the same activation, depth, width and release of meanfield."
-        )
 
 
 def kind(module: nn.Module) -> str:

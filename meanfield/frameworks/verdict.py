@@ -32,8 +32,8 @@ def judge(meter: Meter, output: Reading) -> tuple[tuple[Finding, ...], list[str]
         notes.append("No gradient reaches these blocks, so gradients are not graded.")
     elif aside := [meter.readings[ticket].name for ticket in tickets if ticket not in meter.squares]:
         notes.append(
-            f"The findings leave out {len(aside)} of the blocks, from {aside[0]} on: they are detached, or do "
-            "not lead to the first output."
+            f"The findings leave out {len(aside)} of the blocks, from {aside[0]} on: they are detached, or "
+            "do not lead to the first output."
         )
     readings = [meter.readings[ticket] for ticket in reached or tickets]
     gains = np.array([meter.squares[ticket] for ticket in reached])

@@ -1,7 +1,6 @@
 """A real model's measurements against depth."""
 
 import math
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +27,7 @@ def plot_probe(probe: "Probe", ax: Axes | None = None) -> Axes:
     if any(np.isfinite(line.get_ydata()).any() for line in ax.lines):
         ax.set_yscale("log")
     parts = [name.split(".") for name in probe.names]
-    shared = len(commonprefix([path[:-1] for path in parts]))
+    shared = max(n for n in range(min(map(len, parts))) if all(path[:n] == parts[0][:n] for path in parts))
     ticks = blocks[:: math.ceil(len(blocks) / _TICKS)]
     labels = [".".join(parts[i][shared:]) for i in ticks]
     slant: dict[str, Any] = (

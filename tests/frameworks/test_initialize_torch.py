@@ -23,6 +23,7 @@ from torch_models import (
 )
 
 import meanfield as mf
+from meanfield.frameworks import links
 
 BATCH = 3 * noise(64, 20)
 
@@ -72,7 +73,7 @@ def test_missing_biases_are_listed():
         (lambda: stack(nn.Identity, 4), "linear"),
         (lambda: Inline(torch.tanh, 4), "tanh"),
         (lambda: Inline(lambda x: x * x.sigmoid(), 4), "silu"),
-        (lambda: Inline(nn.functional.softsign, 4), "softsign"),
+        (lambda: Inline(nn.functional.softsign, 4), "x / (1 + abs(x))"),
     ],
 )
 def test_the_activation_is_found_however_it_is_written(make, name):
@@ -81,10 +82,16 @@ def test_the_activation_is_found_however_it_is_written(make, name):
     assert mean_square(model(BATCH)) == pytest.approx(0.5, rel=1e-4)
 
 
+def test_each_formula_is_the_function_that_finds_it():
+    x = np.linspace(-8, 8, 33)
+    for formula, function in links._FORMULAS.items():
+        np.testing.assert_allclose(mf.activation(formula)(x), function(x), rtol=1e-12)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_other_dtypes_get_the_same_weights_rounded(dtype):
     model, reference = stack(nn.Tanh).to(dtype), stack(nn.Tanh)
-    mf.initialize(model, BATCH)
+    assert mf.initialize(model, BATCH).plan.activation.name == "tanh"
     mf.initialize(reference, BATCH)
     assert model[4].weight.dtype == dtype
     rounding = max(torch.finfo(dtype).eps, 2e-7)
@@ -180,6 +187,14 @@ def test_a_shaped_activation_is_swapped_in_and_the_model_still_saves():
         assert torch.equal(twin(BATCH), model(BATCH))
 
 
+def test_a_swapped_model_keeps_its_digits_in_half_precision_and_can_be_initialised_again():
+    model = stack(nn.Softplus, 6)
+    plan = mf.initialize(model, BATCH, keep_activation=False).plan
+    assert mf.initialize(model, BATCH).plan.activation.name == plan.activation.name
+    half = model[1](BATCH.bfloat16())
+    torch.testing.assert_close(half, plan.activation(BATCH.bfloat16().float()).bfloat16())
+
+
 def test_weights_made_for_a_shaped_activation_load_only_beside_it():
     def shaped(depth, seed):
         return mf.initialize(stack(nn.Softplus, depth), BATCH, keep_activation=False, seed=seed).model
@@ -266,11 +281,6 @@ def test_dropout_that_undoes_the_plan_warns():
     assert mean_square(model(BATCH)) > 1e8
 
 
-def test_a_stack_that_nothing_can_save_warns():
-    with pytest.warns(mf.MeanfieldWarning, match="may still not start"):
-        mf.initialize(stack(nn.ReLU, depth=200, width=16), BATCH)
-
-
 @pytest.mark.parametrize(
     ("make", "batch", "message"),
     [
@@ -289,9 +299,9 @@ def test_a_failure_leaves_the_model_as_it_was(make, batch, message):
     assert state(model) == before
 
 
-def test_a_warning_raised_as_an_error_leaves_the_model_as_it_was():
+def test_a_stack_that_nothing_can_save_warns_and_as_an_error_that_leaves_it_as_it_was():
     before = state(model := stack(nn.ReLU, depth=200, width=16))
-    with warnings.catch_warnings(action="error"), pytest.raises(mf.MeanfieldWarning):
+    with warnings.catch_warnings(action="error"), pytest.raises(mf.MeanfieldWarning, match="still not start"):
         mf.initialize(model, BATCH)
     assert state(model) == before
 

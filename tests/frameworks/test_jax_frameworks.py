@@ -38,10 +38,11 @@ def kinds(result):
 
 class LinenStack(linen.Module):
     activation: Callable
+    depth: int
 
     @linen.compact
     def __call__(self, x):
-        for _ in range(DEPTH):
+        for _ in range(self.depth):
             x = self.activation(linen.Dense(32)(x))
         return linen.Dense(10)(x)
 
@@ -67,7 +68,7 @@ class LinenScan(linen.Module):
 
 
 def linen_model(module, x=X):
-    return module, module.init(KEY, x)
+    return module, jax.jit(module.init)(KEY, x)
 
 
 def nnx_stack(act, depth=DEPTH):
@@ -77,15 +78,15 @@ def nnx_stack(act, depth=DEPTH):
 
 
 STACKS = {
-    "linen": lambda act: linen_model(LinenStack(act)),
+    "linen": lambda act, depth=DEPTH: linen_model(LinenStack(act, depth)),
     "nnx": nnx_stack,
-    "equinox": lambda act: (eqx.nn.MLP(20, 10, 32, DEPTH, act, key=KEY), None),
+    "equinox": lambda act, depth=DEPTH: (eqx.nn.MLP(20, 10, 32, depth, act, key=KEY), None),
 }
 
 
 def forward(model, variables, x):
     if isinstance(model, linen.Module):
-        return model.apply(variables, x)
+        return jax.jit(model.apply)(variables, x)
     return jax.vmap(model)(x) if isinstance(model, eqx.Module) else model(x)
 
 
@@ -113,14 +114,14 @@ def test_every_framework_gets_the_same_network_and_the_same_measurements(make, t
 
 @pytest.mark.parametrize("framework", STACKS)
 def test_a_shaped_activation_is_swapped_in_or_everything_is_put_back(framework):
-    model, variables = STACKS[framework](jax.nn.softplus)
+    model, variables = STACKS[framework](jax.nn.softplus, 3)
     before = forward(model, variables, X)
     with pytest.raises(mf.InputError, match="not all zero"):
         mf.initialize(model, 0 * X, variables=variables, keep_activation=False)
     np.testing.assert_array_equal(forward(model, variables, X), before)
     result = mf.initialize(model, X, variables=variables, keep_activation=False)
     assert result.plan.activation.base.name == "softplus"
-    reference = mf.initialize(torch_models.stack(nn.Softplus, DEPTH), X, keep_activation=False).model
+    reference = mf.initialize(torch_models.stack(nn.Softplus, 3), X, keep_activation=False).model
     expected = reference(torch.tensor(X)).detach()
     np.testing.assert_allclose(forward(result.model, result.variables, X), expected, atol=1e-4)
     if framework != "nnx":
@@ -242,7 +243,9 @@ class EquinoxScan(eqx.Module):
 
 class NnxScan(nnx.Module):
     def __init__(self):
-        self.layers = nnx.vmap(lambda key: nnx.Linear(20, 20, rngs=nnx.Rngs(key)))(jnp.stack([KEY] * 4))
+        self.layers = nnx.vmap(lambda key: nnx.Linear(20, 20, rngs=nnx.Rngs(key)))(
+            jnp.stack([jax.random.key(0)] * 4)
+        )
 
     def __call__(self, x):
         return nnx.scan(lambda h, layer: h + layer(h), out_axes=nnx.Carry)(x, self.layers)
@@ -252,7 +255,9 @@ class NnxScan(nnx.Module):
     "make",
     [
         lambda: (
-            EquinoxScan(eqx.filter_vmap(lambda k: eqx.nn.Linear(20, 20, key=k))(jnp.stack([KEY] * 4))),
+            EquinoxScan(
+                eqx.filter_vmap(lambda k: eqx.nn.Linear(20, 20, key=k))(jnp.stack([jax.random.key(0)] * 4))
+            ),
             None,
         ),
         lambda: (NnxScan(), None),
@@ -265,7 +270,9 @@ def test_layers_made_from_one_key_are_copies(make):
     before = mf.probe(model, X)
     assert len(before.names) == 4
     assert [finding.value for finding in before.findings if finding.kind == "identical_layers"] == [3]
-    assert "identical_layers" not in kinds(mf.probe(mf.initialize(model, X).model, X))
+    arrays = jax.tree.leaves(mf.initialize(model, X).model)
+    weights = np.concatenate([np.ravel(array) for array in arrays if np.shape(array)[-2:] == (20, 20)])
+    assert len(np.unique(weights.reshape(4, 400), axis=0)) == 4
 
 
 def test_a_linen_scan_shows_every_pass():

@@ -38,7 +38,7 @@ def weighted_outputs(model, x):
 def state(model):
     """Everything about a model and the process that a call might disturb."""
     return (
-        {name: value.tolist() for name, value in model.state_dict().items()},
+        {name: value.double().numpy().tobytes() for name, value in model.state_dict().items()},
         [(id(p), p.requires_grad, None if p.grad is None else p.grad.tolist()) for p in model.parameters()],
         [(id(buffer), buffer._version) for buffer in model.buffers()],
         [
