@@ -17,7 +17,7 @@ from meanfield.theory import critical_line
 # What the whole stack is allowed, set against real training: see docs/advice.md. Less of either leaves it
 # too linear to learn quickly.
 SPECTRUM_VARIANCE = 2.5
-SENSITIVITY = 1.03
+SENSITIVITY = 1.015
 ETA = 0.5
 TAU = 0.3
 ZETA = 1.5

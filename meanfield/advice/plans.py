@@ -143,7 +143,7 @@ def _plan(candidate: Candidate, depth: int, width: int) -> Plan:
     if not math.isnan(q_range[0]):
         caveats.append(_scale_caveat(q, *q_range))
     if not 0.5 <= q <= 2:
-        caveats.append("Scale the head to give outputs of variance 1, as initialize does.")
+        caveats.append("Scale the head to give outputs of order 1, as initialize does.")
     reasons = (reason, _WEIGHT_REASONS[weights])
     return Plan(name, act, weight_var, bias_var, weights, q, q_range, net, diagnosis, reasons, tuple(caveats))
 

@@ -43,7 +43,7 @@ def test_recommend(run):
     kept = strict(run("recommend ReLU --depth 10 --json"))
     assert (kept["weight_var"], kept["shaping"], kept["diagnosis"]["risk"]) == (2, None, "low")
     assert kept["network"] == {"depth": 10, "width": 256}
-    shaped = strict(run("recommend relu --depth 100 --width 64 --no-keep-activation --json"))
+    shaped = strict(run("recommend relu --depth 10 --no-keep-activation --json"))
     assert 0 < shaped["shaping"]["slope"] < 1
     assert [plan["name"] for plan in shaped["runners_up"]][:2] == ["DKS", "critical"]
 

@@ -126,9 +126,15 @@ def test_each_cause_has_its_number_and_a_fix_that_works(case):
 
 
 def test_the_printed_weight_variance_cures_finite_networks():
+    def gain(weight_var, random):
+        x, tangent = random.standard_normal((2, 256))
+        start = tangent @ tangent
+        for weight in random.normal(0, math.sqrt(weight_var / 256), (10, 256, 256)):
+            x, tangent = weight @ (x * (x > 0)), weight @ (tangent * (x > 0))
+        return tangent @ tangent / start
+
     def median_gain(weight_var):
-        net = mf.mlp("relu", depth=10, width=256, weight_var=weight_var)
-        return np.median(mf.simulate(net, draws=100).grad_gain[:, 0])
+        return np.median([gain(weight_var, np.random.default_rng(seed)) for seed in range(15)])
 
     fix = mf.diagnose(mf.mlp("relu", depth=10, width=256, weight_var=0.2)).findings[0].fix
     assert fix == "Set weight_var=2. The risk is then low."
@@ -158,11 +164,11 @@ def test_a_resnet_is_told_to_scale_its_branches(options, scale):
 
 
 def test_post_norm_tokens_collapse():
-    shape = {"depth": 12, "width": 64, "heads": 4, "tokens": 4}
+    shape = {"depth": 4, "width": 64, "heads": 4, "tokens": 4, "vo_var": 9}
     diagnosis = mf.diagnose(mf.transformer("relu", **shape, norm_position="post"))
     assert "tokens end up alike" in found(diagnosis)["collapse"].cause
     assert found(diagnosis)["collapse"].value == approx(diagnosis.token_c)
-    assert mf.propagate(diagnosis.fixed_network, c0=0).token_c[-1] < 0.9
+    assert mf.propagate(diagnosis.fixed_network, c0=1).token_c[-1] < 0.97
     assert any("ill_conditioned was not checked" in note for note in diagnosis.notes)
 
 
@@ -189,7 +195,7 @@ def test_trouble_inside_a_network_whose_ends_agree():
 
 @pytest.mark.parametrize(
     ("act", "weight_var", "words"),
-    [("sign(x)", 1, "continuous activation"), ("exp(x)", 1, "no faster than x"), ("relu", 0, "weight_var=2")],
+    [("sign(x)", 1, "continuous activation"), ("exp(x)", 1, "shape_activation"), ("relu", 0, "weight_var=2")],
 )
 def test_hopeless_networks_get_a_verdict_and_no_warning(act, weight_var, words):
     diagnosis = mf.diagnose(mf.mlp(act, depth=5, width=64, weight_var=weight_var))

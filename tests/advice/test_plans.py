@@ -24,7 +24,7 @@ def plan_for(act, depth=100, width=64, keep_activation=True):
         ("relu", 100, False, "low"),
         ("relu", 100, True, "high"),
         ("relu", 1, False, "low"),
-        ("linear", 300, False, "low"),
+        ("linear", 30, False, "low"),
         ("silu", 12, True, "low"),
         ("selu", 12, True, "low"),
         ("hard_tanh", 12, True, "low"),

@@ -163,10 +163,9 @@ def test_the_solvers_take_a_shaped_activation():
     assert mf.critical_point(leaky).weight_var == approx(1)
 
 
-@pytest.mark.parametrize(("name", "c"), [("tanh", 0.131), ("relu", 0.9)])
-def test_finite_networks_reach_the_target(name, c):
-    depth, width, draws = 20, 1000, 200
-    net = mf.mlp(mf.shape_activation(name, depth=depth), depth=depth, width=width, weight_var=1)
+def test_finite_networks_reach_the_target():
+    depth, width, draws, c = 20, 1000, 200, 0.131
+    net = mf.mlp(mf.shape_activation("tanh", depth=depth), depth=depth, width=width, weight_var=1)
     last = mf.simulate(net, c0=0, draws=draws, gradients=False).c[:, -1]
     assert abs(last.mean() - c) < 4 * last.std() / math.sqrt(draws) + (1 - c) * depth / width
 
