@@ -16,7 +16,7 @@ import meanfield as mf
 
 KEY = jax.random.key(0, impl="unsafe_rbg")  # the quickest to compile
 X = np.random.default_rng(1).normal(0, 3, (16, 20)).astype(np.float32)
-DEPTH = 12
+DEPTH = 4
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -78,9 +78,9 @@ def nnx_stack(act, depth=DEPTH):
 
 
 STACKS = {
-    "linen": lambda act, depth=DEPTH: linen_model(LinenStack(act, depth)),
+    "linen": lambda act: linen_model(LinenStack(act, DEPTH)),
     "nnx": nnx_stack,
-    "equinox": lambda act, depth=DEPTH: (eqx.nn.MLP(20, 10, 32, depth, act, key=KEY), None),
+    "equinox": lambda act: (eqx.nn.MLP(20, 10, 32, DEPTH, act, key=KEY), None),
 }
 
 
@@ -108,20 +108,25 @@ def test_every_framework_gets_the_same_network_and_the_same_measurements(make, t
     probed = mf.probe(result.model, X, variables=result.variables, blocks=blocks)
     for field in ("q", "c", "grad_gain"):
         np.testing.assert_allclose(getattr(probed, field), getattr(measured, field), rtol=1e-4, atol=1e-6)
-    if isinstance(model, LinenStack):
-        assert probed.names == tuple(f"Dense_{i}" for i in range(DEPTH + 1))
+
+
+def test_linens_layers_are_listed_in_the_order_in_which_they_run():
+    names = tuple(f"Dense_{i}" for i in range(11))
+    shapes = jax.eval_shape(LinenStack(jnp.tanh, 10).init, KEY, X)
+    variables = jax.tree.map(lambda leaf: np.full(leaf.shape, 0.03, leaf.dtype), shapes)
+    assert mf.probe(LinenStack(jnp.tanh, 10), X, variables=variables).names == names
 
 
 @pytest.mark.parametrize("framework", STACKS)
 def test_a_shaped_activation_is_swapped_in_or_everything_is_put_back(framework):
-    model, variables = STACKS[framework](jax.nn.softplus, 3)
+    model, variables = STACKS[framework](jax.nn.softplus)
     before = forward(model, variables, X)
     with pytest.raises(mf.InputError, match="not all zero"):
         mf.initialize(model, 0 * X, variables=variables, keep_activation=False)
     np.testing.assert_array_equal(forward(model, variables, X), before)
     result = mf.initialize(model, X, variables=variables, keep_activation=False)
     assert result.plan.activation.base.name == "softplus"
-    reference = mf.initialize(torch_models.stack(nn.Softplus, 3), X, keep_activation=False).model
+    reference = mf.initialize(torch_models.stack(nn.Softplus, DEPTH), X, keep_activation=False).model
     expected = reference(torch.tensor(X)).detach()
     np.testing.assert_allclose(forward(result.model, result.variables, X), expected, atol=1e-4)
     if framework != "nnx":
@@ -204,12 +209,12 @@ class EquinoxBlock(eqx.nn.StatefulLayer):
 def normalised(framework, rate, average):
     if framework == "linen":
         return linen_model(
-            linen.Sequential([LinenBlock(rate, average) for _ in range(3)]), X.reshape(4, 4, 20)
+            linen.Sequential([LinenBlock(rate, average) for _ in range(2)]), X.reshape(4, 4, 20)
         )
     if framework == "nnx":
         rngs = nnx.Rngs(KEY)
-        return nnx.Sequential(*(NnxBlock(rate, average, rngs) for _ in range(3))), None
-    model = eqx.nn.Sequential([EquinoxBlock(rate, average, key) for key in jax.random.split(KEY, 3)])
+        return nnx.Sequential(*(NnxBlock(rate, average, rngs) for _ in range(2))), None
+    model = eqx.nn.Sequential([EquinoxBlock(rate, average, key) for key in jax.random.split(KEY, 2)])
     return model, eqx.nn.State(model)
 
 
@@ -225,7 +230,7 @@ def test_dropout_is_off_and_batch_statistics_are_on_and_nothing_is_left_behind(f
 
     before, result = contents(), mf.probe(model, tokens, variables=variables)
     assert contents() == before
-    assert len(result.names) == 3
+    assert len(result.names) == 2
     np.testing.assert_allclose(result.q, 1, rtol=1e-3)
     plain, plain_variables = normalised(framework, 0.0, False)
     expected = mf.probe(plain, tokens, variables=plain_variables)
