@@ -40,8 +40,13 @@ def repeated_blocks(top: Call) -> list[Call]:
     """The outermost repeated modules, if they hold half of the model's layers; otherwise the layers."""
     layers = _layers(top)
     repeated = {kind for kind, times in Counter(call.kind for call in top.walk()).items() if times > 1}
-    found = list(_outermost_blocks(top, repeated, len(layers)))
-    counts = Counter(block.kind for block in found)
+    while True:
+        found = list(_outermost_blocks(top, repeated, len(layers)))
+        counts = Counter(block.kind for block in found)
+        # Look inside one that stands alone, as an encoder does beside a larger decoder of its class.
+        if not (alone := {kind for kind, times in counts.items() if times == 1}):
+            break
+        repeated -= alone
     for least in (3, 2):  # a stem and a head may share a class
         blocks = [block for block in found if counts[block.kind] >= least]
         if 2 * sum(len(_layers(block)) for block in blocks) >= len(layers):

@@ -158,22 +158,18 @@ def probe(
 def _mask(mask: Any, batch: Any) -> Mask | None:
     """The mask given, or else one that the batch holds under a well-known name."""
     if mask is None and isinstance(batch, Mapping):
-        if len(getattr(batch.get("attention_mask"), "shape", ())) == 2 and "input_ids" in batch:
-            return _array(batch["attention_mask"]) != 0
+        if "input_ids" in batch and (given := to_numpy(batch.get("attention_mask"))).ndim == 2:
+            return given != 0
         if batch.get("src_key_padding_mask") is not None:
-            return _array(batch["src_key_padding_mask"]) == 0
+            return to_numpy(batch["src_key_padding_mask"]) == 0
     if mask is None:
         return None
-    values = checks.reals("mask", _array(mask))
+    values = checks.reals("mask", to_numpy(mask) if is_instance(mask, "torch", "Tensor") else mask)
     if values.ndim != 2 or not np.isin(values, (0, 1)).all() or not values.any():
         raise InputError(
             "mask must be [examples, tokens]: True or 1 for real tokens, and False or 0 for padding."
         )
     return values == 1
-
-
-def _array(value: Any) -> Any:
-    return to_numpy(value) if is_instance(value, "torch", "Tensor") else value
 
 
 def _check_layout(layout: Layout, readings: list[Reading], *, has_mask: bool) -> None:

@@ -197,6 +197,15 @@ def test_a_resnet_shows_its_blocks_not_its_stages():
     assert names == ("1.0", "1.1", "1.2", "2.0", "3.0", "3.1", "3.2", "3.3")
 
 
+def test_an_encoder_and_a_larger_decoder_both_show_their_blocks():
+    def half(layers):
+        blocks = nn.Sequential(*(Residual(*doubling(layers)) for _ in range(3)))
+        return Written(lambda self, x: self.norm(self.blocks(x)), blocks=blocks, norm=nn.LayerNorm(20))
+
+    names = mf.probe(nn.Sequential(half(2), half(3)), BATCH).names
+    assert names == tuple(f"{i}.blocks.{j}" for i in range(2) for j in range(3))
+
+
 def test_a_module_can_fire_twice_or_never():
     torch.manual_seed(0)
     shared, other = (Residual(nn.Linear(20, 20)) for _ in range(2))
@@ -247,6 +256,16 @@ def test_padding_is_left_out():
     assert_same(mf.probe(model, batch), expected, fields)
     assert_same(mf.probe(model, (batch["src"], None, ~real), mask=real.int().tolist()), expected, fields)
     assert abs(mf.probe(model, (batch["src"], None, ~real)).c[0] - expected.c[0]) > 0.1
+
+
+def test_a_tokenizers_mask_is_read_even_as_a_list():
+    class Text(nn.Sequential):
+        def forward(self, input_ids, attention_mask):
+            return super().forward(input_ids)
+
+    model, ids = Text(nn.Embedding.from_pretrained(BATCH), *doubling(3)), torch.arange(15).reshape(3, 5)
+    result = mf.probe(model, {"input_ids": ids.tolist(), "attention_mask": [[1, 1, 1, 0, 0]] * 3})
+    assert_same(result, mf.probe(model, (ids[:, :3], None)), ("q", "c", "token_c"))
 
 
 def test_examples_of_unequal_length_are_compared_where_both_have_tokens():
