@@ -51,7 +51,8 @@ def sum_distance(shape: Shape, q: Floats, moments: Moments, pairs: Indices, one_
         )
         is_complete = is_spent[first] & is_spent[second]
         estimate = total + ~is_complete * (missing[first] + missing[second]) / 2
-        doubt = abs(1 - decay) * np.sqrt(missing[first] * missing[second]) + 1e-15
+        at_most = missing + 1e-15  # rounding hides a mass that still counts under the square root
+        doubt = abs(1 - decay) * np.sqrt(at_most[first] * at_most[second]) + 1e-15
         done = is_complete | (doubt < np.minimum(estimate * shape.tolerance, 1e-14 + shape.tolerance / 1e3))
         result[left[done]] = estimate[done]
         # Give up early where a power-law tail would still be too heavy at the last order.

@@ -60,6 +60,16 @@ def clip_square(q, low, high):
     ), inside
 
 
+@pytest.mark.parametrize(("name", "product"), [("erf", erf_product), ("gelu", gelu_product)])
+def test_one_input_s_series_ending_early_does_not_end_the_pair_s(name, product):
+    q, q2 = np.meshgrid(np.geomspace(0.05, 1.5, 12), np.geomspace(2, 12, 8))
+    pairs = [(mp.mpf(a), mp.mpf(b)) for a, b in zip(q.flat, q2.flat, strict=True)]
+    exact = [float(product(a, b, 1) / mp.sqrt(product(a, a, 1) * product(b, b, 1))) for a, b in pairs]
+    assert mf.correlation_map(name, 1, q=q, q2=q2, weight_var=1).ravel() == pytest.approx(
+        exact, abs=1e-12, rel=0
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "product"), [("erf", erf_product), ("sin", sin_product), ("gelu", gelu_product)]
 )
