@@ -48,7 +48,7 @@ def _table(theory: dict[str, Any], sampled: dict[str, float]) -> str:
 def spectrum(
     flags: NetworkFlags,
     q0: Q0 = 1,
-    draws: Annotated[int, Option(help="Networks to sample; 0 for the theory alone.")] = 1,
+    draws: Annotated[int, Option(help="Networks to sample; 0 for the theory alone.")] = 4,
     seed: Seed = 0,
     device: Annotated[str | None, Option(help="Such as cpu or gpu:1; JAX's default otherwise.")] = None,
     output: Figure = None,

@@ -26,9 +26,9 @@ _ATOM_COLOUR = "#d55e00"
 class _Window:
     """The range of log eigenvalues that is drawn."""
 
-    def __init__(self, ax: Axes, ends: list[float]) -> None:
+    def __init__(self, ax: Axes, ends: list[float], least: float = -np.inf) -> None:
         self.high = max(ends, default=0.0)
-        self.low = max(min(ends, default=0.0), self.high - _WIDEST)
+        self.low = max(min(ends, default=0.0), self.high - _WIDEST, min(least, self.high - _DECADE))
         if self.high - self.low < 1e-7:
             self.low, self.high = self.low - 1, self.high + 1
         self._is_extreme = max(-self.low, self.high) > 500  # Matplotlib's log axis overflows
@@ -111,7 +111,8 @@ def plot_spectrum(spectrum: "Spectrum", ax: Axes | None = None, samples: Any = N
             high = high if high < np.inf else law.quantile(1 - _LEFT_OUT / 100)
             ends = [shift + (low if tail - low < (high - tail) / 2 else tail), shift + high]
         ax = axes_or_new(ax)
-        window = _Window(ax, [*ends, *atoms, *([] if logs is None else _sample_ends(logs))])
+        ends += [*atoms, *([] if logs is None else _sample_ends(logs))]
+        window = _Window(ax, ends, shift + law.least_place)
         height = 0.0 if logs is None else _draw_samples(ax, window, logs, atoms)
         low, high = window.low - shift, min(window.high - shift, law.edges[1])
         # The points crowd at both ends, where the density turns fastest.

@@ -80,7 +80,11 @@ def test_the_spread_matches_simulation_at_depth_over_width_of_a_fifth(act, weigh
 
 
 def test_unequal_widths_in_any_order_match_explicit_weights():
-    blocks = [(Dense(weight_var=2, width=24), "gelu"), Dense(width=40), (Dense(bias_var=0.2, width=30), "tanh")]
+    blocks = [
+        (Dense(weight_var=2, width=24), "gelu"),
+        Dense(width=40),
+        (Dense(bias_var=0.2, width=30), "tanh"),
+    ]
     net = mf.Network(blocks, width=32)
     assert_agrees(net, *explicit_logs(net, 8000))
 
@@ -119,7 +123,9 @@ def test_one_relu_layer_matches_its_exact_mixture_of_betas(width):
     means = special.digamma(open_gates / 2) - special.digamma(width / 2)
     variances = special.polygamma(1, open_gates / 2) - special.polygamma(1, width / 2)
     exact = chances @ (variances + (means - chances @ means) ** 2)
-    assert mf.finite_width(mf.Network(["relu"], width=width)).log_grad_var[0] == pytest.approx(exact, rel=PROMISED)
+    assert mf.finite_width(mf.Network(["relu"], width=width)).log_grad_var[0] == pytest.approx(
+        exact, rel=PROMISED
+    )
 
 
 def test_the_shift_of_q_follows_the_first_order_recursion():
@@ -157,7 +163,9 @@ def test_the_chance_of_death_matches_explicit_weights(act, bias_var):
 def test_logs_stay_right_where_q_overflows():
     theory = mf.finite_width(mf.mlp("gelu", depth=200, width=10**4, weight_var=400))
     assert theory.q_mean[-1] == np.inf
-    assert theory.log_q_mean[-1] - theory.log_q_mean[100] == pytest.approx(100 * (np.log(200) - 2.5e-4), abs=1e-3)
+    assert theory.log_q_mean[-1] - theory.log_q_mean[100] == pytest.approx(
+        100 * (np.log(200) - 2.5e-4), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize(
@@ -207,7 +215,9 @@ def test_the_required_width_keeps_nine_seeds_in_ten_within_the_factor(act, weigh
     factor, draws = {"gelu": 2, "tanh": 1.5}[act], 4000
     width = mf.required_width(act, factor=factor, **settings)
     narrower, enough = (mf.mlp(act, width=n, **settings) for n in (width - 1, width))
-    factors = [np.exp(1.644854 * np.sqrt(mf.finite_width(net).log_grad_var[0]) / 2) for net in (narrower, enough)]
+    factors = [
+        np.exp(1.644854 * np.sqrt(mf.finite_width(net).log_grad_var[0]) / 2) for net in (narrower, enough)
+    ]
     assert factors[0] > factor >= factors[1]
     log_norms = simulated_logs(enough, draws)[1][:, 0] / 2
     within = np.mean(abs(log_norms - log_norms.mean()) <= np.log(factor))

@@ -1,4 +1,4 @@
-"""A network's Jacobian from whole matrices in NumPy. It shares nothing with the package but the description."""
+"""A network's Jacobian from whole matrices in NumPy. It shares only the description with the package."""
 
 import numpy as np
 from scipy import stats

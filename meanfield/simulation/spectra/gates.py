@@ -21,7 +21,10 @@ _MARGIN = 1e6  # a slope this far above the smallest that can be computed has si
 def with_precise_slopes(pattern: Pattern) -> Pattern:
     """Inside a residual branch, small slopes are added to the skip's 1, and need no care."""
     return tuple(
-        tuple(replace(step, act=_precise(step.act)) if isinstance(step, Nonlinearity) else step for step in steps)
+        tuple(
+            replace(step, act=_precise(step.act)) if isinstance(step, Nonlinearity) else step
+            for step in steps
+        )
         for steps in pattern
     )
 

@@ -134,7 +134,8 @@ def _extend(state: Product, factor: Factor, is_generic: bool, can_wait: bool) ->
         log_slopes = jnp.log(unit_gains / abs(probe[:, 0])) + math.log(2) * log2_size[:, None]
         # Units beyond the number of live directions add nothing that is not negligible.
         usable = ((log_slopes > math.log(floor)) & (state.frame != 0).any(1)).sum(-1)
-        is_resolved &= usable >= jnp.minimum((state.log_scales != -jnp.inf).sum(-1), units)
+        is_live = (state.log_scales != -jnp.inf) & (state.frame != 0).any(2)
+        is_resolved &= usable >= jnp.minimum(is_live.sum(-1), units)
     elif isinstance(step, Nonlinearity | Drop):
         can_be_singular = not is_generic
     else:

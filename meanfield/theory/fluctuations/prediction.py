@@ -17,10 +17,12 @@ from meanfield.theory.fluctuations.chain import Law, spread_out, sum_gains
 from meanfield.theory.fluctuations.moments import moment_curves
 from meanfield.theory.fluctuations.steps import Step, activation_step, chi_square_noise, dense_step
 
-MIN_WIDTH = 20
+MIN_WIDTH = 32
 MIN_WIDTH_OTHER_LAWS = 128  # their kurtosis adds a term of order 1/width², which is left out
 MAX_DEPTH_OVER_WIDTH = 0.5
 MAX_LAYER_VAR = 0.3
+MAX_RISE = 1.3  # of log E[φ²] in log q; GELU's reaches 1.18
+MAX_TAIL_SHARE = 0.25  # of the gain's variance that is a correction for slopes which few units have
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -99,15 +101,15 @@ def predict(net: Network, q0: float) -> tuple[FiniteWidth, str | None]:
     variances = Law(np.array([log_q0]), np.ones(1))  # of the Gaussian that the current units are drawn from
     laws = [spread_out(variances, variances.nodes, chi_square_noise(net.width))]
     log_means, hazards = [log_q0], [0.0]
-    layer_var, is_linear_in_q = 0.0, True
+    strains, is_linear_in_q = [], True
     for stage in stages:
         law, hazard = laws[-1], 0.0
         step = stage(law.nodes)
+        strains.append(_strain(stage, law, step))
         if isinstance(stage.layer, Activation):
             curves = moment_curves(stage.layer)
             _check_reach(stage.layer, law)
             hazard = variances.mean(curves(variances.nodes).closed.clip(0, 1) ** stage.width)
-            layer_var = max(layer_var, law.mean(step.q_noise.var), law.mean(step.gain_noise.var))
             is_linear_in_q &= curves.is_rectifier
         if is_linear_in_q:  # then the mean is exact, however heavy the tail that carries it
             log_means.append(stage(np.array(log_means[-1:])).log_mean_q[0])
@@ -122,7 +124,7 @@ def predict(net: Network, q0: float) -> tuple[FiniteWidth, str | None]:
     if not is_linear_in_q:
         gains += alignment_effect(stages, [*(stage.width for stage in stages), net.widths[-1]], laws)
     ends = np.cumsum([0, *map(len, net.blocks)])
-    doubt = _doubt(net, stages, layer_var)
+    doubt = _doubt(net, stages, strains)
     with np.errstate(over="ignore", under="ignore", divide="ignore"):
         prediction = FiniteWidth(
             q_mean=np.exp(log_means)[ends],
@@ -170,7 +172,25 @@ def _check_reach(act: Activation, law: Law) -> None:
         )
 
 
-def _doubt(net: Network, stages: list[_Stage], layer_var: float) -> str | None:
+class _Strain(NamedTuple):
+    """How hard one layer tries the expansion in 1/width."""
+
+    gain_var: float
+    tail_var: float = 0.0  # the part of that which is of second order
+    layer_var: float = 0.0
+    rise: float = 0.0
+
+
+def _strain(stage: _Stage, law: Law, step: Step) -> _Strain:
+    gain_var = law.mean(step.gain_noise.var)
+    if isinstance(stage.layer, Dense):
+        return _Strain(gain_var)
+    unit = moment_curves(stage.layer)(law.nodes)
+    tail_var = law.mean(abs(unit.gate_lag)) / stage.width**2
+    return _Strain(gain_var, tail_var, max(gain_var, law.mean(step.q_noise.var)), law.mean(unit.square_rise))
+
+
+def _doubt(net: Network, stages: list[_Stage], strains: list[_Strain]) -> str | None:
     dense = [stage for stage in stages if isinstance(stage.layer, Dense)]
     laws = {stage.layer.weights for stage in stages if isinstance(stage.layer, Dense)}
     narrowest = min([net.widths[-1], *(stage.width for stage in stages)])
@@ -180,6 +200,11 @@ def _doubt(net: Network, stages: list[_Stage], layer_var: float) -> str | None:
         return f"a layer has {narrowest} units, fewer than {least}"
     if ratio > MAX_DEPTH_OVER_WIDTH * (1 + 1e-9):
         return f"depth/width is {ratio:.3g}, above {MAX_DEPTH_OVER_WIDTH}"
-    if layer_var > MAX_LAYER_VAR:
+    gain_var, tail_var, layer_var, rise = np.reshape(strains[::-1], (-1, 4)).T
+    if (layer_var > MAX_LAYER_VAR).any():
         return "a few units carry most of one layer's signal or gradient"
+    if (rise > MAX_RISE).any():
+        return f"q grows as its own power {rise.max():.2g} in one layer, so that rare seeds run away"
+    if (tail_var.cumsum() > MAX_TAIL_SHARE * gain_var.cumsum() + 1e-12).any():
+        return "the gradient's spread comes from slopes that few units have"
     return None

@@ -15,13 +15,14 @@ from meanfield.errors import NoAnswerError
 from meanfield.integrals.gaussian import Integrals
 from meanfield.integrals.shape import Shape
 from meanfield.quadrature import Indices, gauss_legendre, mirrored, normal_density
-from meanfield.roots import turning_points
+from meanfield.roots import turning_points, zeros
 from meanfield.theory.spectra import slopes
 
 Complexes = NDArray[np.complex128]
 
 _REACH = 10.0  # in standard deviations of h
 _LEAST_SLOPE = 1e-100  # over the largest; smaller ones are raised to it
+_VISIBLE_MASS = 1e-6
 _NARROWEST = 1e-9  # relative width of a cell
 _SERIES_RADIUS = 0.12
 _VALUES_AT_ONCE = 8192
@@ -48,17 +49,19 @@ def open_fraction(tables: Integrals, log_q: float) -> float:
     return float(masses[flats.square > 0].sum() if is_all_flat else 1 - masses[flats.square == 0].sum())
 
 
-def slope_cells(tables: Integrals, log_q: float, step: float) -> Cells:
-    """The law of d where it is not zero, scaled to mean 1. A cell spans about `step` standard deviations."""
+def slope_cells(tables: Integrals, log_q: float, step: float) -> tuple[Cells, float]:
+    """The law of d where it is not zero, scaled to mean 1. A cell spans about `step` standard deviations.
+
+    Also the floor to which values of d too small to compute were raised, or 0 if hardly any were.
+    """
     flats, is_all_flat, *_ = slopes.survey(tables)
     is_open = flats.square > 0
     places, index = np.unique(flats.square[is_open], return_inverse=True)
     parts = [
         Cells(places, 0 * places, 0 * places, np.bincount(index, flats.masses(log_q)[is_open], len(places)))
     ]
-    if not is_all_flat:
-        parts += _curved_cells(tables.shape, flats, np.exp(log_q / 2), step)
-    cells = Cells(*np.hstack([np.array(part)[:, part.mass > 0] for part in parts]))
+    curved, floor = ([], 0.0) if is_all_flat else _curved_cells(tables.shape, flats, np.exp(log_q / 2), step)
+    cells = Cells(*np.hstack([np.array(part)[:, part.mass > 0] for part in parts + curved]))
     mass = cells.mass / cells.mass.sum()
     mean = mass @ (cells.centre + cells.half * cells.tilt)
     cells = Cells(cells.centre / mean, cells.half / mean, cells.tilt, mass)
@@ -68,20 +71,31 @@ def slope_cells(tables: Integrals, log_q: float, step: float) -> Cells:
             f"The slopes of {tables.shape.name} at q = {np.exp(log_q):.4g} are too heavy-tailed or irregular "
             "to tabulate, so only the spectrum's mean and variance are known. Use simulate_spectrum."
         )
-    return cells
+    return cells, floor / mean
 
 
-def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) -> list[Cells]:
+def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) -> tuple[list[Cells], float]:
     grid = _fine_grid(shape, sigma, step)
     turns = turning_points(shape.slope, grid, 1e3 * shape.precision)
-    grid = np.union1d(grid, turns[:, None] + min(sigma, 1) * step * mirrored([0, *0.8 ** np.arange(40)]))
+    # The smallest eigenvalues come from where the slope changes sign.
+    crossings, spacing = zeros(shape.slope, grid, 0 * grid), min(sigma, 1) * step
+    crossings = crossings[(abs(crossings[:, None] - shape.kinks) > 1e-9).all(axis=1)]
+    grid = np.union1d(
+        grid, turns[:, None] + spacing * mirrored([0, *0.8 ** np.arange(40), *np.arange(1, 12, 0.25)])
+    )
+    grid = np.union1d(grid, crossings[:, None] + spacing * mirrored(0.8 ** np.arange(-8, 70)))
     low, high = grid[:-1], grid[1:]
     middle = (low + high)[:, None] / 2
     is_curved = ~((middle > flats.low) & (middle < flats.high)).any(axis=1)
     if not is_curved.any():
-        return []
+        return [], 0.0
     low, high = low[is_curved], high[is_curved]
     ends = shape.slope(low + (high - low) * np.array([[1e-6], [1 - 1e-6]]))
+    if not np.isfinite(ends**4).all():
+        raise NoAnswerError(
+            f"The slopes of {shape.name} overflow at q = {sigma**2:.4g}, so only the spectrum's mean and "
+            "variance are known. Use smaller variances, or simulate_spectrum."
+        )
     # A slope that has cancelled to zero joins the smallest that has not.
     floor = max(_LEAST_SLOPE * abs(ends).max(), np.min(abs(ends), where=ends != 0, initial=np.inf)) ** 2
 
@@ -106,7 +120,8 @@ def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) 
     # A linear density stays positive only while its mean is in the middle third. Otherwise the cell shrinks.
     left, right = np.maximum(3 * place - 2, 0), np.minimum(3 * place, 1)
     tilt = np.clip(2 * place - 1, -1 / 3, 1 / 3)
-    return [Cells(start + width * (left + right) / 2, width * (right - left) / 2, tilt, total)]
+    cells = Cells(start + width * (left + right) / 2, width * (right - left) / 2, tilt, total)
+    return [cells], floor if mass[d <= floor].sum() > _VISIBLE_MASS else 0.0
 
 
 def _fine_grid(shape: Shape, sigma: float, step: float) -> Floats:

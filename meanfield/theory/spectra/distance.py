@@ -47,11 +47,12 @@ def cdf_distance(law: Law, log_mean: float, samples: Any) -> float:
     start, is_censored = -np.inf, is_zero.any(axis=1) & ~is_zero.all(axis=1)
     if is_censored.any() and (law.zero_mass or not hasattr(samples, "log_eigenvalues")):
         start = np.quantile(np.where(is_zero, np.inf, places)[is_censored].min(axis=1), 0.5, method="lower")
-    points = np.unique(ordered[ordered >= start])
+    points = np.unique(ordered[ordered >= max(start, law.least_place)])
+    points = points if len(points) else np.array([law.least_place])
     before, after = (np.searchsorted(ordered, points, side) / len(ordered) for side in ("left", "right"))  # type: ignore[call-overload]
     jumps = (points[:, None] == law.atom_places) @ law.atom_masses + law.zero_mass * np.isneginf(points)
 
-    # Both functions rise, so a stretch between two known points needs a look only if it could hold the maximum.
+    # Both functions rise, so a stretch between known points needs a look only if it could hold the maximum.
     cdf, new = np.full(len(points), np.nan), np.unique(np.linspace(0, len(points) - 1, 64).astype(int))
     while len(new):
         cdf[new] = law.cdf(points[new])

@@ -1,7 +1,7 @@
 """The master equation of free probability for a tree of products, and one Newton step on it.
 
-Write y = -z / mean, and for a product of width n count its eigenvalues softly: `above` = n E[λ / (y + λ)], and
-`below` = rank - above. Its unknown is the logit log(below / above). Then
+Write y = -z / mean, and for a product of width n count its eigenvalues softly: `above` = n E[λ / (y + λ)],
+and `below` = rank - above. Its unknown is the logit log(below / above). Then
 
     log y = log(n - above) - log(above) + Σ log F,
 
@@ -9,11 +9,11 @@ where each factor's F is its reciprocal S-transform, scaled to 1 at above = 0.
 
 - Dense layers and exact zeros give powers of 1 - above / size.
 - A gate has its own unknown log y, at which its law has the same `above`.
-- I + B has the symmetrised singular values of I and of B, freely added, because B is R-diagonal. Its `above` is
-  the sum of theirs, and above × (n - above) / F is the same for all three. Their logits are its unknowns.
+- I + B has the symmetrised singular values of I and of B, freely added, because B is R-diagonal. Its `above`
+  is the sum of theirs, and above × (n - above) / F is the same for all three. Their logits are its unknowns.
 
-For y off the negative axis, every unknown and every log y of the true solution has an imaginary part within ±π.
-By the uniqueness of subordination functions no other solution does, so that is a certificate.
+For y off the negative axis, every unknown and every log y of the true solution has an imaginary part within
+±π. By the uniqueness of subordination functions no other solution does, so that is a certificate.
 """
 
 from collections.abc import Callable

@@ -61,7 +61,8 @@ def isometric_point(act: Any, *, depth: Any, variance: Any, weights: str = "orth
     if y.ndim == 0 and not point.stable:
         warn(
             f"The isometric point of {act} is unstable (variance slope {point.variance_slope:.6g}): q drifts "
-            f"away from {point.q:.6g} with depth, so scale the input to it with care. That of tanh is stable.",
+            f"away from {point.q:.6g} with depth, so scale the input to it with care. "
+            "That of tanh is stable.",
             UnstableWarning,
         )
     return point
@@ -73,7 +74,7 @@ def _log_spread(tables: Integrals, y: Floats) -> Floats:
 
 
 def _find(tables: Integrals, allowed: Floats) -> tuple[Floats, float, float]:
-    """The log q at which one layer's gates add `allowed`, and the least and most that they add on the line."""
+    """The log q at which one layer's gates add `allowed`, and the least and most they add on the line."""
     none = np.full(len(allowed), np.nan)
     if tables.shape.is_steep:
         return none, np.nan, np.nan
@@ -109,12 +110,16 @@ def _why_none(act: Activation, weights: str, depth: int, variance: float, least:
             f"Use weights='orthogonal'{remedy}."
         )
     if variance - floor > depth * most:
-        return f"{text}: all keep it below {floor + depth * most:.4g}. Choose any, with critical_point."
+        return (
+            f"{text}: all with q up to {np.exp(_LOG_Q_REACH):.0g} keep it below {floor + depth * most:.4g}. "
+            "Choose any, with critical_point."
+        )
     if variance - floor > depth * least:
         return f"{text}: it would need a negative bias_var. Ask for a smaller or a larger variance."
     if least < 1e-9:
         return f"{text}: it falls that low only as q goes to 0. Ask for a larger variance."
     return (
         f"{text}: its slope varies from unit to unit at every critical q, which makes the variance at least "
-        f"{floor + depth * least:.4g}. Use an activation that is linear near 0, such as tanh, or shape_activation."
+        f"{floor + depth * least:.4g}. Use an activation that is linear near 0, such as tanh, or "
+        "shape_activation."
     )

@@ -25,6 +25,7 @@ _STATES_AT_ONCE = 100_000
 _VISIBLE_MASS = 1e-7
 _EDGE_PRECISION = 1e-8
 _EDGE_SECTIONS = 8
+_FLOOR_MARGIN = 5.0
 
 
 class Reading(NamedTuple):
@@ -37,13 +38,16 @@ class Reading(NamedTuple):
 class Law:
     def __init__(self, chain: Chain, relative_variance: float) -> None:
         self._relative_variance = relative_variance
+        self.least_place = -np.inf  # the mass below it is right, but not how it is spread
         if chain.log_mean == -np.inf:
             self.zero_mass, atoms = 1.0, []
         elif relative_variance < _POINT_VARIANCE:
             self.zero_mass, atoms = 0.0, [(0.0, 1.0)]
         else:
             self._product = reduce(chain)
-            self._cells = tabulate(self._product)
+            self._cells, floor = tabulate(self._product)
+            # The other factors can lift a floored slope by no more than their top edge.
+            self.least_place = np.log(floor) + np.log1p(relative_variance) + _FLOOR_MARGIN
             self.zero_mass = 1 - self._product.rank / chain.width
             atoms = nonzero_atoms(self._product, self._cells)
         self.atom_places, self.atom_masses = np.reshape(atoms, (-1, 2)).T

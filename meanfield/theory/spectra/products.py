@@ -44,7 +44,7 @@ def _size(units: float) -> float:
 
 
 def _settled(gate: Gate) -> Gate:
-    """A rectifier-like gate stops changing with q, but the gap between its two slopes grows too empty to cross."""
+    """A rectifier-like gate stops changing with q, while the gap between its slopes gets harder to cross."""
     return gate._replace(log_q=min(gate.log_q, _SETTLED_LOG_Q)) if gate.tables.shape.far else gate
 
 
@@ -117,8 +117,11 @@ def _mean_branch(group: Sequence[Product]) -> Product:
     )
 
 
-def tabulate(product: Product) -> dict[Gate, Cells]:
-    """Every gate's cells. Few gates get fine ones, since their own laws show through in the spectrum."""
+def tabulate(product: Product) -> tuple[dict[Gate, Cells], float]:
+    """Every gate's cells, and the highest of their floors outside residual branches, where none shows.
+
+    Few gates get fine cells, since their own laws show through in the spectrum.
+    """
     gates = product.all_gates()
     if len(gates) > _MAX_GATES:
         raise NoAnswerError(
@@ -127,7 +130,9 @@ def tabulate(product: Product) -> dict[Gate, Cells]:
         )
     step = 0.04 if len(gates) <= 2 else 0.1 if len(gates) <= 12 else 0.25
     cells = lru_cache(maxsize=None)(slope_cells)
-    return {gate: cells(gate.tables, gate.log_q, step) for gate in gates}
+    found = {gate: cells(gate.tables, gate.log_q, step) for gate in gates}
+    floor = max((found[gate][1] for gate, _ in product.gates), default=0.0)
+    return {gate: law for gate, (law, _) in found.items()}, floor
 
 
 def nonzero_atoms(product: Product, cells: dict[Gate, Cells]) -> list[tuple[float, float]]:

@@ -25,7 +25,7 @@ _MAX_TERMS = 512
 
 
 class Gram(NamedTuple):
-    """J Jᵀ over its mean eigenvalue. V(i, j) = level(i) + level(j) + Σ left(i) right(j) + left(j) right(i)."""
+    """J Jᵀ over its mean. V(i, j) = level(i) + level(j) + Σ left(i) right(j) + left(j) right(i)."""
 
     width: int
     log_mean: float
@@ -101,8 +101,8 @@ def _push(gram: Gram, events: Iterable[Event]) -> Gram:
             gram = _push_diagonal(gram, *_slopes(event, particles))
         if len(gram.left) > _MAX_TERMS:
             raise NoAnswerError(
-                f"More than {_MAX_TERMS} gates act on the same units with no dense layer between them, which is "
-                "more than the theory follows. Use a smaller depth, or simulate_spectrum."
+                f"More than {_MAX_TERMS} gates act on the same units with no dense layer between them, "
+                "which is more than the theory follows. Use a smaller depth, or simulate_spectrum."
             )
     return gram
 

@@ -58,7 +58,8 @@ class Spectrum(Result):
         if self._chain is None:
             raise NoAnswerError(
                 "Only this spectrum's mean and variance are known: gates act on the same units with no dense "
-                "layer between them, so free probability does not apply. Measure the rest with simulate_spectrum."
+                "layer between them, so free probability does not apply. Measure the rest with "
+                "simulate_spectrum."
             )
         law = Law(self._chain, self.relative_variance)
         if self.law == "approximate":
@@ -95,7 +96,14 @@ class Spectrum(Result):
             return self.log_mean + law.edges[0], self.log_mean + law.edges[1]
 
     def _places(self, x: Floats) -> Floats:
-        return np.where(x > 0, np.log(x) - self.log_mean, -np.inf).ravel()
+        places, least = np.where(x > 0, np.log(x) - self.log_mean, -np.inf).ravel(), self._solved.least_place
+        if (np.isfinite(places) & (places < least)).any():
+            warn(
+                f"The spectrum's shape is unreliable below {format_log(self.log_mean + least, 2)}, where it is "
+                "set by slopes too small to compute. The total mass below that is right.",
+                AccuracyWarning,
+            )
+        return places
 
     def cdf(self, x: Any) -> Any:
         """The fraction of eigenvalues that are at most `x`, atoms included."""
@@ -113,9 +121,10 @@ class Spectrum(Result):
     def distance(self, samples: Any) -> float:
         """The largest gap between this CDF and that of sampled eigenvalues, pooled over draws.
 
-        `samples` is a `simulate_spectrum` result, or eigenvalues as [width] or [draws, width]. A sample within
-        0.01% of an atom is on it. Where the law has an atom at zero, the gap is taken from the smallest nonzero
-        sample up. So it is in a plain array, whose values below 1e-13 of the largest count as zero.
+        `samples` is a `simulate_spectrum` result, or eigenvalues as [width] or [draws, width]. A sample
+        within 0.01% of an atom is on it. Where the law has an atom at zero, the gap is taken from the
+        smallest nonzero sample up. So it is in a plain array, whose values below 1e-13 of the largest count
+        as zero. Eigenvalues set by slopes too small to compute are likewise compared only by their number.
         """
         with self._law() as law:
             return cdf_distance(law, self.log_mean, samples)

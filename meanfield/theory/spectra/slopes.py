@@ -43,23 +43,25 @@ class Survey(NamedTuple):
 
 @lru_cache(maxsize=128)
 def survey(tables: Integrals) -> Survey:
-    shape, flats, curved = tables.shape, [], []
+    shape, flats, curved, is_unbounded = tables.shape, [], [], False
+    usual = abs(shape.slope(_NEAR)).max()
     turns = turning_points(shape.slope, _NEAR, 1e3 * shape.precision)  # where it may just touch zero
     for low, high in itertools.pairwise([-np.inf, *np.unique(shape.kinks), np.inf]):
-        x = (_PROBES[:, None] + [end for end in (0, low, high) if np.isfinite(end)]).ravel()
-        x = np.concatenate([x, turns])
+        centres = np.array([end for end in (0, low, high) if np.isfinite(end)])
+        x = np.concatenate([(_PROBES[:, None] + centres).ravel(), turns])
         x = x[(x > low + 1e-10 * abs(x)) & (x < high - 1e-10 * abs(x))]
         slopes = shape.slope(x)
         if len(x) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max() < np.inf:
             flats.append((low, high, np.median(slopes) ** 2))
         elif len(x):
             curved.append(slopes)
-    usual = abs(shape.slope(_NEAR)).max()
+            is_moderate = (abs(x) < 1e8) & (abs(x[:, None] - centres) > 1e-8).all(axis=1)
+            is_unbounded |= not np.nanmax(abs(slopes)) < 1.1 * abs(slopes[is_moderate]).max(initial=usual)
     return Survey(
         Flats(*np.reshape(flats, (-1, 3)).T),
         is_all_flat=not curved,
         nears_zero=any(np.nanmin(part) < 1e-8 * usual and np.nanmax(part) > -1e-8 * usual for part in curved),
-        is_unbounded=any(abs(part).max() > 1e3 * usual for part in curved),
+        is_unbounded=is_unbounded,
     )
 
 
@@ -98,8 +100,8 @@ def _integrate(tables: Integrals, sigma: Floats) -> Floats:
     tail = rule.integrate(fourth * (abs(rule.nodes) > _REACH - 3)) / rule.integrate(fourth)
     if not (is_good := (rule.error.max(axis=0) < _WORST_ERROR) & (tail < _WORST_ERROR)).all():
         raise NoAnswerError(
-            f"E[φ′⁴] of {shape.name} at q = {sigma[~is_good][0] ** 2:.4g} is infinite or cannot be integrated, "
-            "so the spectrum's variance is unknown. Measure it with simulate_spectrum."
+            f"E[φ′⁴] of {shape.name} at q = {sigma[~is_good][0] ** 2:.4g} is infinite or cannot be "
+            "integrated, so the spectrum's variance is unknown. Measure it with simulate_spectrum."
         )
     excess = square / mean[rule.owner, None] - root
     return rule.integrate(excess, excess)

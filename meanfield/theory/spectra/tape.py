@@ -65,7 +65,7 @@ class _Recorder(Rules):
 
 
 def record(net: Network, q0: float, *, particles: int = 0, seed: int = 0) -> Iterator[Event]:
-    """Every layer in order. Without particles, an activation on a non-Gaussian stream raises NotGaussianError."""
+    """Every layer in order. Without particles, activating a non-Gaussian stream raises NotGaussianError."""
     random = np.random.default_rng(seed)
     sampling = (
         Sampling(_ONE_VECTOR, random, 0, Particles(_ONE_VECTOR, particles, random)) if particles else None

@@ -92,7 +92,7 @@ class Tracker:
         raise _failure()
 
     def solve(self, place: Floats) -> tuple[Solutions, Floats]:
-        """The solutions at z = mean × exp(place - i angle), for places above the spine's bottom, and the angles."""
+        """The solutions at z = mean × exp(place - i angle), above the spine's bottom, and the angles."""
         near = np.searchsorted((self._knots[1:] + self._knots[:-1]) / 2, place)
         tangent = self._spine.tangent[near]
         state = self._spine.state[near] + tangent * (place - self._knots[near])[:, None]
