@@ -80,15 +80,25 @@ def rounded(number: float, digits: int) -> float:
 def _less_dropout(start: Remedy) -> Remedy:
     """Each dropout layer on the main path erases about its rate's share of the signal."""
     rates = [layer.rate for block in start.net.blocks for layer in block if isinstance(layer, Dropout)]
-    if sum(rates) <= 1:
+    limit = rounded(1 / max(len(rates), 10), 1)
+    if max(rates, default=0) <= limit:
         return start
-    limit = rounded(1 / len(rates), 1)
     return start.then(
         f"lower dropout rates to {limit:g}", lambda layer: Dropout(min(layer.rate, limit)), Dropout
     )
 
 
 def _for_residual(start: Remedy) -> Iterator[Remedy]:
+    yield from _damped(start)
+    usual = start.then(
+        "lower each weight_var to 2 at most",
+        lambda layer: _dense(layer, weight_var=min(layer.weight_var, 2)),
+        Dense,
+    )
+    yield from _damped(usual)
+
+
+def _damped(start: Remedy) -> Iterator[Remedy]:
     yield start
     start = start.then(
         "lower qk_var to 1", lambda layer: dataclasses.replace(layer, qk_var=min(layer.qk_var, 1)), Attention

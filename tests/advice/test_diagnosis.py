@@ -163,6 +163,12 @@ def test_a_resnet_is_told_to_scale_its_branches(options, scale):
     assert diagnosis.fixed_network.blocks == mf.resnet("relu", **options, scale=scale).blocks
 
 
+def test_weights_too_large_for_any_usual_scale():
+    diagnosis = mf.diagnose(mf.resnet("relu", depth=10, width=64, weight_var=2000, norm=None))
+    assert diagnosis.findings[0].fix.startswith("Lower each weight_var to 2")
+    assert verdict(diagnosis.fixed_network).risk == "low"
+
+
 def test_post_norm_tokens_collapse():
     shape = {"depth": 4, "width": 64, "heads": 4, "tokens": 4, "vo_var": 9}
     diagnosis = mf.diagnose(mf.transformer("relu", **shape, norm_position="post"))
