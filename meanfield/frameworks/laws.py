@@ -59,7 +59,7 @@ def unit_kernel(
         return grouped(columns).reshape(shape) * math.sqrt(math.prod(spread) / columns)
     kernel, used = np.zeros(shape), central_taps(taps, spread)
     for tap in used:
-        kernel[(..., *tap)] = grouped(inputs) * math.sqrt(math.prod(spread) / (inputs * len(used)))
+        kernel[:, :, *tap] = grouped(inputs) * math.sqrt(math.prod(spread) / (inputs * len(used)))
     return kernel
 
 

@@ -108,7 +108,8 @@ class Experiment:
             self._run(lambda ticket, shape, i=i: np.full(shape, _LEVELS[(i + ticket) % _LEVELS.size]))  # type: ignore[misc]
             for i in range(_LEVELS.size)
         ]
-        sent, received = (np.array([run[part][:, 1] for run in runs]).T for part in (2, 3))
+        sent = np.array([run[2][:, 1] for run in runs]).T
+        received = np.array([run[3][:, 1] for run in runs]).T
         return [Link(*pair) for pair in zip(sent, received[1:], strict=True)]
 
     def is_isolated(self, index: int) -> bool:
