@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -59,7 +60,8 @@ def unit_kernel(
         return grouped(columns).reshape(shape) * math.sqrt(math.prod(spread) / columns)
     kernel, used = np.zeros(shape), central_taps(taps, spread)
     for tap in used:
-        kernel[:, :, *tap] = grouped(inputs) * math.sqrt(math.prod(spread) / (inputs * len(used)))
+        place: tuple[Any, ...] = (..., *tap)
+        kernel[place] = grouped(inputs) * math.sqrt(math.prod(spread) / (inputs * len(used)))
     return kernel
 
 
