@@ -20,7 +20,7 @@ SIZES = [(6, 32, 30_000), (10, 50, 20_000), (25, 125, 10_000), (16, 32, 20_000)]
 
 
 def errors(net, draws):
-    """The largest errors over the layers, in percent: of each variance, and of the means over their spread."""
+    """The largest errors over the layers, in percent: of each variance, and of the means."""
     theory = mf.finite_width(net)
     samples = mf.simulate(net, inputs=[[1, 1]], draws=draws)  # one input, whose q0 is 1
     alive = ~samples.dead & ~samples.overflowed

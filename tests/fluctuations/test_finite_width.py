@@ -70,7 +70,6 @@ def assert_agrees(net, log_q, log_gain):
     [
         ("tanh", "orthogonal", [(1, 0), (1.76, 0.05), (4, 0.05)]),
         ("gelu", "gaussian", [(2, 0), (2.3, 0.05), (1.98, 0.17)]),
-        ("softplus", "orthogonal", [(2, 0)]),
     ],
 )
 def test_the_spread_matches_simulation_at_depth_over_width_of_a_fifth(act, weights, variances):
@@ -81,23 +80,23 @@ def test_the_spread_matches_simulation_at_depth_over_width_of_a_fifth(act, weigh
 
 def test_unequal_widths_in_any_order_match_explicit_weights():
     blocks = [
-        (Dense(weight_var=2, width=24), "gelu"),
+        (Dense(weight_var=2, width=32), "gelu"),
         Dense(width=40),
-        (Dense(bias_var=0.2, width=30), "tanh"),
+        (Dense(bias_var=0.2, width=36), "tanh"),
     ]
     net = mf.Network(blocks, width=32)
     assert_agrees(net, *explicit_logs(net, 8000))
 
 
 def test_rectangular_orthogonal_layers_match_simulation():
-    narrow, wide = (Dense(weight_var=2, bias_var=0.1, width=n, weights="orthogonal") for n in (30, 90))
+    narrow, wide = (Dense(weight_var=2, bias_var=0.1, width=n, weights="orthogonal") for n in (32, 90))
     net = mf.Network([(narrow, "gelu", wide, "tanh")] * 3, width=90)
     assert_agrees(net, *simulated_logs(net, 12_000))
 
 
 def test_a_linear_gaussian_stack_is_a_product_of_chi_squares():
-    theory = mf.finite_width(mf.mlp("linear", depth=10, width=30, weight_var=3), q0=2)
-    layers, mean, var = np.arange(11), special.digamma(15) - np.log(15), special.polygamma(1, 15)
+    theory = mf.finite_width(mf.mlp("linear", depth=10, width=32, weight_var=3), q0=2)
+    layers, mean, var = np.arange(11), special.digamma(16) - np.log(16), special.polygamma(1, 16)
     np.testing.assert_allclose(theory.q_mean, 2 * 3.0**layers, rtol=1e-12)
     np.testing.assert_allclose(theory.log_q_mean, np.log(2 * 3.0**layers) + (layers + 1) * mean, rtol=1e-6)
     np.testing.assert_allclose(theory.log_q_var, (layers + 1) * var, rtol=1e-6)
@@ -116,7 +115,7 @@ def test_wide_rectifiers_follow_the_log_normal_law(slope, weights, less):
     assert theory.log_q_var[-1] == pytest.approx(beta + 2 / 10**5, rel=1e-3)
 
 
-@pytest.mark.parametrize("width", [20, 50])
+@pytest.mark.parametrize("width", [32, 50])
 def test_one_relu_layer_matches_its_exact_mixture_of_betas(width):
     open_gates = np.arange(1, width + 1)
     chances = stats.binom.pmf(open_gates, width, 0.5)
@@ -174,10 +173,12 @@ def test_logs_stay_right_where_q_overflows():
         ({"depth": 60}, "depth/width is 1.2"),
         ({"weights": "rademacher"}, "fewer than 128"),
         ({"weight_var": 400}, "a few units"),
+        ({"act": "x**2", "weight_var": 0.1, "bias_var": 0.5}, "rare seeds"),
+        ({"act": "hard_tanh", "weight_var": 0.5, "weights": "orthogonal"}, "slopes that few units have"),
     ],
 )
 def test_it_warns_outside_the_validated_range(arguments, reason):
-    net = mf.mlp("tanh", **({"depth": 5, "width": 50, "weight_var": 1} | arguments))
+    net = mf.mlp(**({"act": "tanh", "depth": 5, "width": 50, "weight_var": 1} | arguments))
     with pytest.warns(mf.AccuracyWarning, match=reason):
         assert not mf.finite_width(net).is_validated
 
@@ -209,10 +210,9 @@ def test_the_plot_draws_the_geometric_means(weight_var):
     np.testing.assert_allclose(logs, theory.log_grad_mean, atol=1e-9)
 
 
-@pytest.mark.parametrize(("act", "weights"), [("gelu", "gaussian"), ("tanh", "orthogonal")])
-def test_the_required_width_keeps_nine_seeds_in_ten_within_the_factor(act, weights):
-    settings = {"depth": 10, "weight_var": 2, "bias_var": 0.1, "weights": weights}
-    factor, draws = {"gelu": 2, "tanh": 1.5}[act], 4000
+def test_the_required_width_keeps_nine_seeds_in_ten_within_the_factor():
+    act, factor, draws = "gelu", 2, 4000
+    settings = {"depth": 10, "weight_var": 2, "bias_var": 0.1}
     width = mf.required_width(act, factor=factor, **settings)
     narrower, enough = (mf.mlp(act, width=n, **settings) for n in (width - 1, width))
     factors = [

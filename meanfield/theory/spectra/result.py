@@ -99,8 +99,8 @@ class Spectrum(Result):
         places, least = np.where(x > 0, np.log(x) - self.log_mean, -np.inf).ravel(), self._solved.least_place
         if (np.isfinite(places) & (places < least)).any():
             warn(
-                f"The spectrum's shape is unreliable below {format_log(self.log_mean + least, 2)}, where it is "
-                "set by slopes too small to compute. The total mass below that is right.",
+                f"The spectrum's shape is unreliable below {format_log(self.log_mean + least, 2)}, where "
+                "it is set by slopes too small to compute. The total mass below that is right.",
                 AccuracyWarning,
             )
         return places

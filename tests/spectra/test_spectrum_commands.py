@@ -1,0 +1,56 @@
+import json
+
+import pytest
+from pytest import approx
+
+from meanfield.cli import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_the_theory_beside_sampled_networks(run, tmp_path):
+    code, out, _ = run("spectrum tanh --depth 4 --width 200 --bias-var 0.05 -o law.png --json")
+    report = json.loads(out, parse_constant=pytest.fail)
+    assert code == 0
+    assert report["distance"] < 1.63 / (200 * report["draws"]) ** 0.5  # the 99% bound for independent samples
+    assert report["sampled"]["relative_variance"] == approx(report["theory"]["relative_variance"], rel=0.1)
+    assert (tmp_path / "law.png").stat().st_size > 10_000
+
+
+def test_the_theory_alone(run):
+    code, out, _ = run("spectrum ReLU --depth 4 --weights orthogonal --draws 0")
+    rows = dict(line.rsplit(maxsplit=1) for line in out.splitlines()[2:])
+    assert code == 0
+    assert [float(rows[name]) for name in ("variance / mean^2", "fraction at 0", "high edge")] == approx(
+        [4, 0.5, 4**4 / 3**3], rel=1e-5
+    )
+
+
+def test_the_isometric_point(run):
+    code, out, _ = run("isometric-point hard_tanh --depth 100 --variance 1 --json")
+    assert (code, json.loads(out)["weight_var"]) == (0, approx(1.01))
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("isometric-point relu --depth 100 --variance 1", 1, "at least 100"),
+        ("spectrum --arch transformer --draws 0", 1, "attention"),
+        ("spectrum --draws -1", 2, "--draws"),
+        ("spectrum -o law.txt", 2, "png"),
+    ],
+)
+def test_refusals(run, line, status, message):
+    code, out, err = run(line)
+    assert (code, out) == (status, "")
+    assert message in err
