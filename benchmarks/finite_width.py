@@ -19,9 +19,8 @@ SETTINGS = {  # (weight_var, bias_var)
 SIZES = [(6, 32, 30_000), (10, 50, 20_000), (25, 125, 10_000), (16, 32, 20_000)]  # depth, width, draws
 
 
-def errors(net, draws):
+def errors(theory, net, draws):
     """The largest errors over the layers, in percent: of each variance, and of the means."""
-    theory = mf.finite_width(net)
     samples = mf.simulate(net, inputs=[[1, 1]], draws=draws)  # one input, whose q0 is 1
     alive = ~samples.dead & ~samples.overflowed
     log_q, log_gain = samples.log_q[alive], samples.log_grad_gain[alive, :-1]
@@ -36,16 +35,20 @@ def errors(net, draws):
 
 def main():
     print_machine()
-    warnings.simplefilter("error", mf.AccuracyWarning)  # every network here is meant to be validated
-    warnings.simplefilter("ignore", mf.LostDrawsWarning)
+    warnings.simplefilter("ignore", mf.MeanfieldWarning)
     for depth, width, draws in SIZES:
-        found = {}
+        found, warned = {}, []
         for act, weights in itertools.product(SETTINGS, ["gaussian", "orthogonal"]):
             for weight_var, bias_var in SETTINGS[act]:
                 dense = {"weight_var": weight_var, "bias_var": bias_var, "weights": weights}
                 net = mf.mlp(act, depth=depth, width=width, **dense)
-                found[f"{act} {weights} ({weight_var}, {bias_var})"] = errors(net, draws)
+                stack, theory = f"{act} {weights} ({weight_var}, {bias_var})", mf.finite_width(net)
+                if theory.is_validated:
+                    found[stack] = errors(theory, net, draws)
+                else:
+                    warned.append(stack)
         print(f"Depth {depth}, width {width}: {len(found)} stacks, {draws:,} networks of each")
+        print(f"  left out, since they draw a warning: {', '.join(warned) or 'none'}")
         for name in next(iter(found.values())):
             column = {stack: row[name] for stack, row in found.items()}
             worst = max(column, key=column.get)

@@ -175,6 +175,7 @@ def test_logs_stay_right_where_q_overflows():
         ({"weight_var": 400}, "a few units"),
         ({"act": "x**2", "weight_var": 0.1, "bias_var": 0.5}, "rare seeds"),
         ({"act": "hard_tanh", "weight_var": 0.5, "weights": "orthogonal"}, "slopes that few units have"),
+        ({"act": "gelu", "depth": 25, "width": 125, "weight_var": 2, "weights": "orthogonal"}, "a few seeds"),
     ],
 )
 def test_it_warns_outside_the_validated_range(arguments, reason):

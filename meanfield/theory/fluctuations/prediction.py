@@ -22,6 +22,7 @@ MIN_WIDTH_OTHER_LAWS = 128  # their kurtosis adds a term of order 1/width², whi
 MAX_DEPTH_OVER_WIDTH = 0.5
 MAX_LAYER_VAR = 0.3
 MAX_RISE = 1.3  # of log E[φ²] in log q; GELU's reaches 1.18
+MAX_UNEVENNESS = 4.0  # over seeds, the root mean square of a layer's gain variance over its mean
 MAX_TAIL_SHARE = 0.25  # of the gain's variance that is a correction for slopes which few units have
 
 
@@ -176,6 +177,7 @@ class _Strain(NamedTuple):
     """How hard one layer tries the expansion in 1/width."""
 
     gain_var: float
+    rms_var: float  # its root mean square over seeds
     tail_var: float = 0.0  # the part of that which is of second order
     layer_var: float = 0.0
     rise: float = 0.0
@@ -184,10 +186,12 @@ class _Strain(NamedTuple):
 def _strain(stage: _Stage, law: Law, step: Step) -> _Strain:
     gain_var = law.mean(step.gain_noise.var)
     if isinstance(stage.layer, Dense):
-        return _Strain(gain_var)
+        return _Strain(gain_var, gain_var)
     unit = moment_curves(stage.layer)(law.nodes)
     tail_var = law.mean(abs(unit.gate_lag)) / stage.width**2
-    return _Strain(gain_var, tail_var, max(gain_var, law.mean(step.q_noise.var)), law.mean(unit.square_rise))
+    rms_var = np.sqrt(max(law.mean(step.gain_noise.var**2), 0))
+    layer_var = max(gain_var, law.mean(step.q_noise.var))
+    return _Strain(gain_var, rms_var, tail_var, layer_var, law.mean(unit.square_rise))
 
 
 def _doubt(net: Network, stages: list[_Stage], strains: list[_Strain]) -> str | None:
@@ -200,11 +204,13 @@ def _doubt(net: Network, stages: list[_Stage], strains: list[_Strain]) -> str | 
         return f"a layer has {narrowest} units, fewer than {least}"
     if ratio > MAX_DEPTH_OVER_WIDTH * (1 + 1e-9):
         return f"depth/width is {ratio:.3g}, above {MAX_DEPTH_OVER_WIDTH}"
-    gain_var, tail_var, layer_var, rise = np.reshape(strains[::-1], (-1, 4)).T
+    gain_var, rms_var, tail_var, layer_var, rise = np.reshape(strains[::-1], (-1, len(_Strain._fields))).T
     if (layer_var > MAX_LAYER_VAR).any():
         return "a few units carry most of one layer's signal or gradient"
     if (rise > MAX_RISE).any():
         return f"q grows as its own power {rise.max():.2g} in one layer, so that rare seeds run away"
     if (tail_var.cumsum() > MAX_TAIL_SHARE * gain_var.cumsum() + 1e-12).any():
         return "the gradient's spread comes from slopes that few units have"
+    if (rms_var.cumsum() > MAX_UNEVENNESS * gain_var.cumsum() + 1e-12).any():
+        return "in the last layers, the gradient's spread comes from a few seeds whose q is far from typical"
     return None
