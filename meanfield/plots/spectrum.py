@@ -37,7 +37,7 @@ class _Window:
         else:
             ax.set_xscale("log")
             if self.high - self.low < _DECADE and abs(self.high) < 3 * _DECADE:
-                ax.set_xticks(MaxNLocator(5).tick_values(*np.exp([self.low, self.high])).clip(1e-9))
+                ax.set_xticks(np.maximum(MaxNLocator(5).tick_values(*np.exp([self.low, self.high])), 1e-9))
                 ax.xaxis.set_major_formatter("{x:.8g}")
                 ax.set_xticks([], minor=True)
         margin = 0.03 * (self.high - self.low)

@@ -17,7 +17,7 @@ def log_singular_values(log_scales: Floats, rows: Floats) -> Floats:
     if not len(order):
         return result
     # Each column is now free of the larger ones' span, so that a diagonal block stands on its own.
-    columns, drops = np.linalg.qr(rows[order].T, mode="r"), -log_scales[order]
+    columns, drops = np.asarray(np.linalg.qr(rows[order].T, mode="r")), -log_scales[order]
     start = 0
     while start < len(order):
         top = drops[start]

@@ -75,4 +75,4 @@ def _sample_paths(
         positions[position] = ((log_q - law.nodes[0]) * (last / np.ptp(law.nodes))).clip(0, last)
         at, noise = _Places(positions[position]), step.q_noise
         log_q = at(step.log_mean_q + noise.mean) + at(np.sqrt(noise.var)) * scores[position].astype(float)
-    return positions, scores  # type: ignore[return-value]
+    return positions, scores

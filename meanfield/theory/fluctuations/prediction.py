@@ -85,7 +85,8 @@ def warn_of(doubt: str | None) -> None:
         )
 
 
-class _Stage(NamedTuple):
+@dataclass(frozen=True)
+class _Stage:
     layer: Dense | Activation
     width: int  # of its input
 

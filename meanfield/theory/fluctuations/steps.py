@@ -83,7 +83,7 @@ def chi_square_noise(freedom: Values) -> LogNoise:
 def _projection_noise(kept: int, total: int) -> LogNoise:
     """For the squared length of a random unit vector's first `kept` coordinates, if that is not all."""
     part, whole = chi_square_noise(min(kept, total)), chi_square_noise(total)
-    return LogNoise(*np.subtract(part, whole))
+    return LogNoise(*(np.array(part) - np.array(whole)))
 
 
 def _noise_from_moments(var: Floats, third: Floats) -> LogNoise:

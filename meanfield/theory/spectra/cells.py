@@ -4,7 +4,7 @@ Quadrature nodes would be atoms, and would show in the spectrum wherever the sol
 Each cell has its exact mass and mean, so away from the axis the error is of fourth order in its width.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from meanfield.quadrature import Indices, gauss_legendre, mirrored, normal_densi
 from meanfield.roots import turning_points, zeros
 from meanfield.theory.spectra import slopes
 
-Complexes = NDArray[np.complex128]
+Complexes = NDArray[np.complexfloating]
 
 _REACH = 10.0  # in standard deviations of h
 _LEAST_SLOPE = 1e-100  # over the largest; smaller ones are raised to it
@@ -57,9 +57,8 @@ def slope_cells(tables: Integrals, log_q: float, step: float) -> tuple[Cells, fl
     flats, is_all_flat, *_ = slopes.survey(tables)
     is_open = flats.square > 0
     places, index = np.unique(flats.square[is_open], return_inverse=True)
-    parts = [
-        Cells(places, 0 * places, 0 * places, np.bincount(index, flats.masses(log_q)[is_open], len(places)))
-    ]
+    masses = np.bincount(index, flats.masses(log_q)[is_open], len(places)).astype(float)
+    parts = [Cells(places, 0 * places, 0 * places, masses)]
     curved, floor = ([], 0.0) if is_all_flat else _curved_cells(tables.shape, flats, np.exp(log_q / 2), step)
     cells = Cells(*np.hstack([np.array(part)[:, part.mass > 0] for part in parts + curved]))
     mass = cells.mass / cells.mass.sum()
@@ -113,7 +112,7 @@ def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) 
     d, mass = sample(*_split_at(low, high, ends, mirrored(np.sqrt(knots))))
     index = np.clip(np.searchsorted(knots, d) - 1, 0, len(knots) - 2)
     start, width = knots[:-1], np.diff(knots)
-    total = np.bincount(index, mass, len(start))
+    total = np.bincount(index, mass, len(start)).astype(float)
     place = np.clip(
         np.bincount(index, mass * (d - start[index]), len(start)) / (total * width), 1e-3, 1 - 1e-3
     )
@@ -121,7 +120,7 @@ def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) 
     left, right = np.maximum(3 * place - 2, 0), np.minimum(3 * place, 1)
     tilt = np.clip(2 * place - 1, -1 / 3, 1 / 3)
     cells = Cells(start + width * (left + right) / 2, width * (right - left) / 2, tilt, total)
-    return [cells], floor if mass[d <= floor].sum() > _VISIBLE_MASS else 0.0
+    return [cells], float(floor) if mass[d <= floor].sum() > _VISIBLE_MASS else 0.0
 
 
 def _fine_grid(shape: Shape, sigma: float, step: float) -> Floats:
@@ -165,7 +164,7 @@ def _split_at(low: Floats, high: Floats, ends: Floats, levels: Floats) -> tuple[
     return np.sort(np.concatenate([low, cuts])), np.sort(np.concatenate([high, cuts]))
 
 
-def _second_moment_kernel(x: Complexes) -> Complexes:
+def _second_moment_kernel(x: NDArray[Any]) -> Complexes:
     """The mean of u² / (1 + x u) over [-1, 1]."""
     square = x * x
     result = square / 15 + 1 / 13

@@ -49,7 +49,7 @@ def cdf_distance(law: Law, log_mean: float, samples: Any) -> float:
         start = np.quantile(np.where(is_zero, np.inf, places)[is_censored].min(axis=1), 0.5, method="lower")
     points = np.unique(ordered[ordered >= max(start, law.least_place)])
     points = points if len(points) else np.array([law.least_place])
-    before, after = (np.searchsorted(ordered, points, side) / len(ordered) for side in ("left", "right"))  # type: ignore[call-overload]
+    before, after = (np.searchsorted(ordered, points, side) / len(ordered) for side in ("left", "right"))
     jumps = (points[:, None] == law.atom_places) @ law.atom_masses + law.zero_mass * np.isneginf(points)
 
     # Both functions rise, so a stretch between known points needs a look only if it could hold the maximum.

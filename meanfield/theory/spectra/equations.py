@@ -74,7 +74,7 @@ class Members:
         self._adder = csr_array((count, (self.owner, np.arange(len(rows)))), shape=(products, len(rows)))
 
     def pick(self, counts: Counts) -> Counts:
-        return Counts(*(field[..., self.owner] for field in counts))
+        return Counts(counts.above[..., self.owner], counts.below[..., self.owner], counts.rank[self.owner])
 
     def total(self, values: Complexes) -> Complexes:
         return (self._adder @ values.T).T
@@ -92,7 +92,7 @@ class Linear(NamedTuple):
 
 
 def _in_strip(*logs: Complexes) -> NDArray[np.bool_]:
-    return (abs(np.hstack(logs).imag) <= np.pi + 1e-12).all(axis=1)
+    return np.asarray((abs(np.hstack(logs).imag) <= np.pi + 1e-12).all(axis=1))
 
 
 def _shifted(change: Complexes, offset: Complexes) -> Complexes:

@@ -52,7 +52,9 @@ def isometric_point(act: Any, *, depth: Any, variance: Any, weights: str = "orth
         y = y.reshape(allowed.shape)
         if (missing := np.isnan(y)).any():
             first = np.argmax(missing)
-            reason = _why_none(act, weights, int(depths.flat[first]), variances.flat[first], least, most)
+            reason = _why_none(
+                act, weights, int(depths.flat[first]), float(variances.flat[first]), least, most
+            )
             report_unanswered(missing, reason)
         line = critical_line.points_at(tables, y)
     fields = {name: np.where(missing, np.nan, value) for name, value in line._asdict().items()}

@@ -174,8 +174,9 @@ def spectrum(net: Network, *, q0: float = 1) -> Spectrum:
         try:
             chain = factorise(record(net, q0), net.width)
         except (NotGaussianError, NotFreeError):
-            chain, law = None, "moments only"
-            log_mean, spread, error = sampled_moments(net, q0)
+            chain = None
+        if chain is None:
+            law, (log_mean, spread, error) = "moments only", sampled_moments(net, q0)
         else:
             log_mean, law, error = chain.log_mean, "exact" if chain.is_free else "approximate", 0.0
             spread = relative_variance(chain) if np.isfinite(log_mean) else 0.0

@@ -58,7 +58,7 @@ def survey(tables: Integrals) -> Survey:
             is_moderate = (abs(x) < 1e8) & (abs(x[:, None] - centres) > 1e-8).all(axis=1)
             is_unbounded |= not np.nanmax(abs(slopes)) < 1.1 * abs(slopes[is_moderate]).max(initial=usual)
     return Survey(
-        Flats(*np.reshape(flats, (-1, 3)).T),
+        Flats(*np.array(flats).reshape(-1, 3).T),
         is_all_flat=not curved,
         nears_zero=any(np.nanmin(part) < 1e-8 * usual and np.nanmax(part) > -1e-8 * usual for part in curved),
         is_unbounded=is_unbounded,
