@@ -103,7 +103,7 @@ def squash(text: str) -> str:
 
 
 def suggestion(text: str, options: Collection[str]) -> str:
-    close = difflib.get_close_matches(text.lower(), options, n=1)
+    close = difflib.get_close_matches(text.lower(), options, n=1, cutoff=0.65)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

@@ -56,6 +56,14 @@ class Curve:
         self.high = edges[-1] if self.is_zero or trusted[-1, -1] else y[trusted].max()
         self.low_power = self._power(self.low, self.low + 0.5)
         self.high_power = self._power(self.high, self.high - 0.5)
+        # A stray value above the noise must not grow into more than the samples beyond it allow.
+        with np.errstate(all="ignore"):
+            least, most = (
+                np.log(1e4 * noise[side] / abs(self._table(end))) / (y[side] - end)
+                for end, side in ((self.low, y < self.low), (self.high, y > self.high))
+            )
+        self.low_power = float(least.max(initial=self.low_power))
+        self.high_power = float(most.min(initial=self.high_power))
 
     def _power(self, end: float, inner: float) -> float:
         outer_value, inner_value = self._table([end, inner])

@@ -58,7 +58,8 @@ def _from_expression(expression: sympy.Expr) -> Definition:
 def _define(tree: Tree, name: str) -> Definition:
     if is_constant(tree):
         raise InputError(
-            "The formula does not depend on x. Write a function of x, such as 'x / (1 + abs(x))'."
+            "The formula does not depend on x. Write a function of x, such as 'x / (1 + abs(x))' or "
+            "'leaky_relu(x, 0.2)'."
         )
     stable = stabilise(tree)
     value, slope = compile_tree(stable), compile_tree(stabilise(differentiate(stable)), is_slope=True)

@@ -53,6 +53,8 @@ def parse(text: str) -> Tree:
     plain = _LIBRARY_PREFIX.sub("", " ".join(text.lower().translate(_TYPOGRAPHY).split()))
     if plain in FUNCTIONS or find_name(plain):
         return _apply(find_name(plain) or plain, [X], {})
+    if plain.startswith(("lambda ", "def ")):
+        raise InputError(f"A formula is not Python code. Write only the expression in x, {_EXAMPLE}.")
     if _looks_like_a_name(plain):
         raise InputError(
             f"Unknown activation {reprlib.repr(text)}.{suggestion(plain, [*CATALOGUE, *FUNCTIONS])} "

@@ -60,7 +60,7 @@ def _log(constant: Tree) -> Tree:
 
 def _sum(total: Tree) -> Tree:
     """Merge pairs of terms that cancel, such as g·exp(u) and −g."""
-    terms = {}
+    terms: dict[Tree, Tree] = {}
     for term in total.args:
         weight, shape = split_constant(term)
         terms[shape] = terms.get(shape, 0) + weight

@@ -119,7 +119,7 @@ class Integrals:
         at, distance = middle[use], one_minus_c[use]
         gap = self.patches(at, np.sqrt(distance)) + profile.mean_slope(at) ** 2
         result[use] = distance * gap / profile.ratio(at)
-        if (is_left := is_left & (~use | np.isnan(result))).any():
+        if (is_left := is_left & ~(use & (abs(result - 1) <= 1 + 1e-6))).any():
             result[is_left] = self._unequal_distance(np.exp(inside[:, is_left]), one_minus_c[is_left])
         return result * shrink
 

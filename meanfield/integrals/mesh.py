@@ -114,7 +114,10 @@ class Mesher:
         (left, left_end), (right, right_end) = self._tail(-1), self._tail(1)
         low, high = left.start if left else -left_end, right.start if right else right_end
         fixed = np.union1d(known_kinks, [0.0])
-        edges, resolved_to = self._split(np.union1d(_START[(low <= _START) & (high >= _START)], fixed))
+        # A feature too narrow to have been seen may reach past a known kink into what looks like a tail.
+        low, high = min(low, max(2 * fixed[0], -left_end)), max(high, min(2 * fixed[-1], right_end))
+        edges = np.union1d(_START[(low <= _START) & (high >= _START)], [low, *fixed, high])
+        edges, resolved_to = self._split(edges)
         edges = self._merge(edges, fixed)
         gaps = np.diff(edges, prepend=edges[0] - 1, append=edges[-1] + 1)
         radius = np.minimum(gaps[:-1], gaps[1:]) / 4

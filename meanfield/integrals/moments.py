@@ -26,6 +26,7 @@ class Moments(NamedTuple):
     residual: Floats  # F/q - s²
     margin: Floats  # S - F/q
     rise_scale: Floats  # the size of the terms that cancel in `rise`
+    slope_scale: Floats  # and in `mean_slope`
     reach: Floats  # standard deviations beyond which φ² and φ′² carry no weight
     value_error: Floats  # relative; NaN where the integral overflows or does not converge
     slope_error: Floats
@@ -72,6 +73,7 @@ def _moments(shape: Shape, q: Floats) -> Moments:
         line = np.where(z > 0, limit.right, limit.left) * x_root
         return integrate(value - line, value + line) / q
 
+    mean_slope: Floats
     rise_terms: Floats
     if shape.is_steep:  # Gaussian integration by parts moves the derivatives off φ
         mean_slope, rise_terms = integrate(value, x_root) / q, value_square * (z * z - 1) / 2
@@ -95,6 +97,7 @@ def _moments(shape: Shape, q: Floats) -> Moments:
         residual=residual,
         margin=np.full(len(q), np.inf) if shape.is_steep else integrate(slope_rest, slope_rest) - residual,
         rise_scale=integrate(abs(rise_terms)) / q,
+        slope_scale=np.sqrt(square / q) if shape.is_steep else integrate(abs(slope), root),
         reach=reach,
         value_error=value_error,
         slope_error=slope_error,

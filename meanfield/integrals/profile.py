@@ -16,6 +16,11 @@ LOG_Q_LIMIT = 700.0  # stands for q = 0 and q = ∞
 _NODES = 26
 _PANEL_WIDTH = 3.0
 _NARROWEST = 0.1
+_FADING_REACH = 15  # standard deviations
+
+
+def _is_unfaded(moments: Moments) -> np.ndarray:
+    return (moments.reach <= _FADING_REACH) & (moments.slope_square > 0)
 
 
 class Profile:
@@ -37,7 +42,8 @@ class Profile:
         )
         inside = np.linspace(edges[:-1], edges[1:], 48, endpoint=False, axis=1).ravel()
         outside = np.geomspace(1, LOG_Q_LIMIT - LOG_Q_RANGE, 12)
-        self.grid = np.concatenate([self.low - outside[::-1], inside, [self.high], self.high + outside])
+        below = np.empty(0) if self.has_dead_zone else self.low - outside[::-1]
+        self.grid = np.concatenate([below, inside, [self.high], self.high + outside])
 
     def _first_edges(self, largest_q: float) -> Floats:
         """Even panels over the range where the integrals converge. Also decides where each base applies."""
@@ -45,6 +51,14 @@ class Profile:
         scan = self._moments(np.exp(y))
         is_good = np.maximum(scan.value_error, scan.slope_error) <= self._shape.tolerance
         centre = np.searchsorted(y, 0)
+        # Where φ is flat around 0, its moments fall like exp(-1/q), which no polynomial follows far.
+        self.has_dead_zone = bool(scan.slope_square[0] == 0 and (scan.slope_square > 0).any())
+        if self.has_dead_zone:
+            y = np.union1d(y, np.arange(y[_is_unfaded(scan).argmax()] - _PANEL_WIDTH, y[-1], 0.25)[:12])
+            scan = self._moments(np.exp(y))
+            is_good = np.maximum(scan.value_error, scan.slope_error) <= self._shape.tolerance
+            is_good &= np.logical_or.accumulate(_is_unfaded(scan))
+            centre = max(np.searchsorted(y, 0), is_good.argmax() + 1)
         if not is_good[centre - 1 : centre + 1].all():
             raise NoAnswerError(
                 f"The moments of {self._shape.name} cannot be integrated to {self._shape.tolerance:g}, even "
@@ -72,7 +86,7 @@ class Profile:
             (excess, ratio),
             (m.rise, m.rise_scale),
             (m.mean, np.sqrt(m.square)),
-            (m.mean_slope, np.sqrt(ratio if self._shape.is_steep else np.minimum(ratio, steepness))),
+            (m.mean_slope, m.slope_scale),
             (m.residual, residual_scale),
             (steepness, steepness),
             (margin, margin_scale),

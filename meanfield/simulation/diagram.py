@@ -90,7 +90,7 @@ class _Cell(NamedTuple):
     rates: Floats  # [draws, examples]: the log of the gradient gain per block
 
     def flatten(self) -> Floats:
-        return np.append(self[:-1], self.rates)
+        return np.append(np.array(self[:-1]), self.rates)
 
     @classmethod
     def unflatten(cls, data: Floats) -> "_Cell":

@@ -132,7 +132,7 @@ def simulate(
 
     fields: dict[str, Any] = {name: np.empty((draws, net.depth + 1)) for name in names}
     fields |= {name: np.empty(draws, bool) for name in ("dead", "overflowed")}
-    one_input = {name: np.empty((draws, net.depth + 1)) for name in alone}
+    one_input: dict[str, Floats] = {name: np.empty((draws, net.depth + 1)) for name in alone}
     kernel = RunningMean((start.examples * start.tokens,) * 2)
     with progress_bar(progress, draws, "Sampling") as bar:
         for indices, batch in run_batches([Sampler(net, start, options)], draws, schedule, bar):

@@ -1,6 +1,7 @@
 """The maps of a user's block, for many cells of a diagram at once."""
 
 import copy
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -129,10 +130,13 @@ def group_cells(
     make: BlockMaker, weight_var: Floats, bias_var: Floats
 ) -> Iterator[tuple[list[int], BlockMaps]]:
     """Build each cell's block, and gather those of the same structure."""
-    if not callable(make):
+    try:
+        inspect.signature(make).bind(1.0, 0.0)
+    except TypeError:
         raise InputError(
-            "block must be a function, such as lambda w, b: ('tanh', Dense(weight_var=w, bias_var=b))."
-        )
+            "block must be a function of the two variances, such as "
+            "lambda w, b: ('tanh', Dense(weight_var=w, bias_var=b))."
+        ) from None
     blocks = [_place(make(*cell)) for cell in zip(weight_var.tolist(), bias_var.tolist(), strict=True)]
     groups: dict[Hashable, list[int]] = {}
     for number, block in enumerate(blocks):

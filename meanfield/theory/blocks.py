@@ -4,11 +4,15 @@ A block has no tables of its own, so its variance map is scanned for the first r
 differences. Where q runs off, the correlation is solved at three large scales and extrapolated.
 """
 
+import warnings
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 from scipy.optimize.elementwise import find_minimum, find_root
 
 from meanfield.checks import Floats
-from meanfield.errors import InputError
+from meanfield.errors import AccuracyWarning, InputError
 from meanfield.quadrature import Indices, mirrored
 from meanfield.theory.block_maps import BlockMaker, BlockMaps, group_cells
 from meanfield.theory.critical_line import Flags, bisect_boundary
@@ -100,16 +104,31 @@ def _correlation_at_limit(
     )
 
 
+def _limit(log_value: Callable[[Floats], Floats], y: Floats, at: Floats) -> Floats:
+    """The value at `at`. Where that stands for an infinite y and the value is still running off, ±inf."""
+    value = log_value(at)
+    if np.isfinite(y).all():
+        return value
+    change = value - log_value(np.where(np.isinf(y), 0.9 * at, at))
+    return np.where(abs(change) > 0.1, np.sign(change) * np.inf, value)
+
+
 def _variance_and_gain(maps: BlockMaps, q0: Floats) -> tuple[Floats, Floats, Floats]:
     """log q*, the finite value that stands for it, and chi."""
-    cells, y = np.arange(maps.size), _settle(maps, np.log(q0))
+    # The scan visits variances far from q*. Doubts about q* itself come up again below.
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
+        cells, y = np.arange(maps.size), _settle(maps, np.log(q0))
     at = np.where(np.isinf(y), np.sign(y) * _FAR, y)
-    return y, at, np.exp(maps.apply(cells, at, maps.steady_angle(cells, at)).log_gain)
+    return (
+        y,
+        at,
+        np.exp(_limit(lambda at: maps.apply(cells, at, maps.steady_angle(cells, at)).log_gain, y, at)),
+    )
 
 
 def _solve(maps: BlockMaps, q0: Floats) -> Limit:
     cells, (y, at, chi) = np.arange(maps.size), _variance_and_gain(maps, q0)
-    is_finite, growth = np.isfinite(y), _without_noise(maps.growth(cells, at), at)
+    is_finite, growth = np.isfinite(y), _without_noise(_limit(partial(maps.growth, cells), y, at), at)
     slope = 1 + _DERIVATIVE[0] @ maps.growth(cells, at + 0.01 * _DERIVATIVE[1]) / 0.01
     slope = np.where(abs(slope - np.round(slope)) < 1e-12 * (1 + abs(at)), np.round(slope), slope)
     q_growth = np.where(is_finite, 1, np.exp(growth))
@@ -119,6 +138,7 @@ def _solve(maps: BlockMaps, q0: Floats) -> Limit:
     distance[~is_finite], c_slope[~is_finite] = _correlation_at_limit(
         maps, cells[~is_finite], np.sign(y[~is_finite]), abs(growth[~is_finite]) < 1e-12
     )
+    distance[np.isinf(growth)], c_slope[np.isinf(growth)] = np.nan, 1  # as for a power in a plain stack
     return Limit(
         q=np.where(y == np.log(q0), q0, np.exp(y)),
         one_minus_c=np.where(np.isneginf(y) & (q0 == 0), np.nan, distance),

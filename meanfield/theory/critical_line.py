@@ -41,6 +41,10 @@ def _slope_less_one(profile: Profile, y: Floats) -> Floats:
     return (profile.excess.derivative(y) - profile.margin(y)) / profile.slope_square(y)
 
 
+def _slope_noise(integrals: Integrals) -> float:
+    return max(1e3 * integrals.shape.precision, 1e-8 * integrals.profile.has_dead_zone)
+
+
 @lru_cache(maxsize=128)
 def _turns(curve: Callable[[Profile, Floats], Floats], profile: Profile) -> Floats:
     return turning_points(partial(curve, profile), profile.grid, 1e-4)
@@ -59,7 +63,7 @@ def points_at(integrals: Integrals, y: Floats) -> Line:
     less_one = _slope_less_one(profile, finite)
     # At q = 0 the slope is 1 and the next order decides. At a marginal point one side moves away.
     size = abs(profile.margin(finite) / steepness)
-    stable = (less_one < -1e3 * integrals.shape.precision * size) | (size == 0) & (less_one == 0)
+    stable = (less_one < -_slope_noise(integrals) * size) | (size == 0) & (less_one == 0)
     slope = np.where(
         abs(less_one) < 0.3,
         1 + less_one,
@@ -98,7 +102,7 @@ def marginal_log_q(integrals: Integrals) -> Floats:
     y = zeros(
         lambda y: profile.rise(y) / profile.slope_square(y) - 1,
         grid,
-        1e3 * integrals.shape.precision + 0 * grid,
+        _slope_noise(integrals) + 0 * grid,
     )
     return y[critical_bias(profile, y) >= 0]
 

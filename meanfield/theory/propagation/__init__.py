@@ -115,7 +115,14 @@ def _traces(net: Network, start: Start) -> list[Trace]:
     try:
         return [run_pass(net, layout, signal, seed, with_particles=False) for seed in seeds]
     except NotGaussianError:
-        return [run_pass(net, layout, signal, seed, with_particles=True) for seed in range(_REPEATS)]
+        traces = [run_pass(net, layout, signal, seed, with_particles=True) for seed in range(_REPEATS)]
+    if any(np.isneginf([t.log_q, t.log_grad_gain]).any() and np.isfinite(t.log_q[0]) for t in traces):
+        warn(
+            "None of the theory's sampled units carries a signal or a gradient through this network. A q or "
+            "grad_gain that is reported as 0 may only be very small.",
+            AccuracyWarning,
+        )
+    return traces
 
 
 def _combine(traces: list[Trace], *, has_tokens: bool) -> Propagation:

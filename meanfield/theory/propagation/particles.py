@@ -4,9 +4,11 @@ import numpy as np
 from scipy.special import ndtri
 
 from meanfield.checks import Floats
-from meanfield.integrals.shape import Shape
+from meanfield.integrals.gaussian import Integrals
 from meanfield.theory.propagation.gradients import Step
 from meanfield.theory.propagation.signal import Layout, Signal, embed, squared_gaps
+
+_LOG_Q_REACH = 100
 
 
 class NotGaussianError(Exception):
@@ -51,24 +53,24 @@ class Particles:
         distance = np.where(np.isneginf(layout.pairs.ends(log_q)).any(axis=0), np.nan, self.distance(units))
         return Signal(log_q, mean, spread, distance, False, np.full(len(mean), np.nan), units)
 
-    def activate(self, shape: Shape, signal: Signal) -> tuple[Signal, Step]:
+    def activate(self, tables: Integrals, signal: Signal) -> tuple[Signal, Step]:
         assert signal.units is not None
-        units, log_q = self.normalise(signal.units)[0], np.clip(signal.log_q, -400, 400)
-        x = (
-            units
-            * np.exp(self._layout.per_vector(np.where(np.isneginf(signal.log_q), -np.inf, log_q)) / 2)[
-                :, None
-            ]
+        shape, profile, is_zero = tables.shape, tables.profile, np.isneginf(signal.log_q)
+        y = np.where(is_zero, 0, signal.log_q)
+        units, inside = self.normalise(signal.units)[0], np.clip(y, -_LOG_Q_REACH, _LOG_Q_REACH)
+        x = units * self._layout.per_vector(np.where(is_zero, 0, np.exp(inside / 2)))[:, None]
+        # Past the clipped range φ is a power of x, which scales any stream as it does a Gaussian one.
+        value_shift = y - inside + profile.log_ratio(y) - profile.log_ratio(inside)
+        gain_shift = profile.log_slope_square(y) - profile.log_slope_square(inside)
+        value_shift, gain_shift = np.where(
+            (y == inside) | np.isnan([value_shift, gain_shift]), 0, [value_shift, gain_shift]
         )
-        # Past the clipped range a rectifier scales with its input, and anything else is left to overflow.
-        is_scaled = np.where(log_q < 0, shape.near is not None, shape.far is not None)
-        result = self.measure(
-            shape.value(x), np.where(is_scaled & np.isfinite(signal.log_q), signal.log_q - log_q, 0)
-        )
+        result = self.measure(shape.value(x), value_shift)
         # The sample's error in the input's distance carries over to the output's, so divide it out.
         sampled = self.distance(units)
         correction = np.where(sampled > 0, signal.distance / sampled, 1)
         correction = 1 + (correction - 1) * np.clip(np.nan_to_num(2 - 2 * signal.distance), 0, 1)
         slopes, log_gain = self.normalise(shape.slope(x))
-        step = Step(log_gain + (np.inf if shape.is_steep else 0), slopes.astype(np.float32))
-        return result._replace(distance=np.minimum(result.distance * correction, 2)), step
+        step = Step(log_gain + (np.inf if shape.is_steep else gain_shift), slopes.astype(np.float32))
+        log_q = np.where(result.log_q == np.inf, np.nan, result.log_q)
+        return result._replace(log_q=log_q, distance=np.minimum(result.distance * correction, 2)), step

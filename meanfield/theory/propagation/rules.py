@@ -12,6 +12,7 @@ from scipy.special import expit
 from meanfield.activations import Activation
 from meanfield.activations.base import integrals
 from meanfield.checks import Floats
+from meanfield.errors import AccuracyWarning, warn
 from meanfield.integrals.closed_forms import Rectifier
 from meanfield.integrals.gaussian import Integrals
 from meanfield.integrals.profile import LOG_Q_LIMIT, LOG_Q_RANGE
@@ -42,8 +43,8 @@ def _gaussian_moments(tables: Integrals, y: Floats) -> tuple[Floats, Floats, Flo
     root = np.sqrt(profile.ratio(inside))
     mean, slope = profile.mean(inside) / (root * np.exp(inside / 2)), profile.mean_slope(inside) / root
     fields = np.array([profile.log_ratio(y), profile.log_slope_square(y), mean, slope])
-    if (beyond := profile.is_guessed(y) & (y > 0)).any():
-        q = np.exp(np.minimum(y[beyond], LOG_Q_LIMIT))
+    if (beyond := profile.is_guessed(y) & ((y > 0) | profile.has_dead_zone)).any():
+        q = np.exp(np.clip(y[beyond], -LOG_Q_LIMIT, LOG_Q_LIMIT))
         m = tables.moments(q)
         square = tables.screen(m.square, m.value_error, "Gaussian integral")
         fields[:, beyond] = (
@@ -52,6 +53,12 @@ def _gaussian_moments(tables: Integrals, y: Floats) -> tuple[Floats, Floats, Flo
             m.mean / np.sqrt(square),
             m.mean_slope * np.sqrt(q / square),
         )
+        if (is_lost := beyond & np.isneginf(fields[0])).any():
+            fields[2:, is_lost] = 0
+            warn(
+                f"The dead zone of {tables.shape.name} takes q below float64's range, so it is reported as 0.",
+                AccuracyWarning,
+            )
     return fields[0], fields[1], fields[2], fields[3]
 
 
@@ -109,7 +116,7 @@ class Rules:
             return self._gaussian_activation(tables, signal)
         if not self._particles:
             raise NotGaussianError
-        result, step = self._particles.activate(tables.shape, signal)
+        result, step = self._particles.activate(tables, signal)
         return result._replace(through=np.where(signal.through == 0, 0, np.nan)), step
 
     def _scaling(self, factor: float, signal: Signal) -> tuple[Signal, Step]:
@@ -137,7 +144,7 @@ class Rules:
         )
         step = Step(log_gain)
         if self._particles:
-            sampled, sampled_step = self._particles.activate(tables.shape, signal)
+            sampled, sampled_step = self._particles.activate(tables, signal)
             result, step = result._replace(units=sampled.units), step._replace(units=sampled_step.units)
         elif self._sampling and self._sampling.attention_effort:
             # E[φ′ φ′] is the slope of E[φ φ] in the covariance. Beside sampling, a difference will do.
