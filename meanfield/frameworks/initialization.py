@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from meanfield.advice import Plan
 
 OUTPUT_Q = 0.5  # the head's mean square
+# A stack planned for a faint signal is stable only while it stays faint. With a larger head, the outputs
+# reach the size that the loss wants without it growing.
+FAINT_Q, FAINT_OUTPUT_Q = 1e-3, 4.0
 _STREAM = 0x6D66  # keeps these draws apart from data made with the same seed
 
 
@@ -67,9 +70,9 @@ def initialize(
     """Initialise a torch, Flax or Equinox model so that training can start.
 
     A plain stack of linear or convolution layers gets `recommend`'s plan, with its first layer scaled to
-    the batch and its head scaled to outputs of mean square 0.5. In any other model, only layers that are
-    copies of one another are redrawn, so read the result's `skipped`. Tied layers, and the frozen part of a
-    model, are left alone. If this fails, the model is as it was.
+    the batch and its head scaled to outputs of mean square 0.5, or 4 if the plan's q is 1e-3 or less. In any
+    other model, only layers that are copies of one another are redrawn, so read the result's `skipped`. Tied
+    layers, and the frozen part of a model, are left alone. If this fails, the model is as it was.
 
     Args:
         batch: typical inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.
@@ -161,7 +164,9 @@ def _write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Gen
 
 
 def _target(stack: Stack, plan: "Plan", index: int) -> float:
-    return OUTPUT_Q if index in stack.heads else plan.q
+    if index not in stack.heads:
+        return plan.q
+    return OUTPUT_Q if plan.q > FAINT_Q else FAINT_OUTPUT_Q
 
 
 def _measure(adapter: Adapter, stack: Stack, indices: list[int]) -> list[float]:

@@ -44,7 +44,7 @@ def test_gelu_at_depth_100_starts_small_and_is_scaled_back_up():
     assert plan.q < 1e-2
     assert mean_square(outputs[0]) == pytest.approx(plan.q, rel=1e-5)
     assert 0.1 < mean_square(outputs[-2]) / plan.q < 10
-    assert mean_square(outputs[-1]) == pytest.approx(0.5, rel=1e-4)
+    assert mean_square(outputs[-1]) == pytest.approx(4, rel=1e-4)
     weight = model[100].weight.detach()
     torch.testing.assert_close(weight @ weight.T, plan.weight_var * torch.eye(64))
 
@@ -232,7 +232,7 @@ def test_every_head_is_scaled():
     model = actor_critic(nn.GELU, 12)
     plan = mf.initialize(model, BATCH).plan
     assert plan.network.depth == 12
-    np.testing.assert_allclose([mean_square(y) for y in model(BATCH)], 0.5, rtol=1e-4)
+    np.testing.assert_allclose([mean_square(y) for y in model(BATCH)], 4, rtol=1e-4)
 
 
 def test_a_frozen_backbone_and_a_frozen_copy_are_left_alone():
