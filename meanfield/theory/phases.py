@@ -111,10 +111,11 @@ def solve_cells(
 ) -> Limit:
     """For checked arrays of one shape."""
     fields, doubt = np.empty((len(Limit._fields), weight_var.size)), np.empty(weight_var.size)
+    flags = ["buffered", "external_loop", "zerosize_ok"]
+    chunks = np.nditer([weight_var, bias_var, q0, keep], flags, order="C", buffersize=_CELLS_AT_ONCE)
     with np.errstate(all="ignore"):
-        for start in range(0, weight_var.size, _CELLS_AT_ONCE):
-            part = slice(start, start + _CELLS_AT_ONCE)
-            cells = (array.flat[part] for array in (weight_var, bias_var, q0, keep))
+        for cells in chunks:
+            part = slice(chunks.iterindex, chunks.iterindex + len(cells[0]))
             fields[:, part], doubt[part] = _solve(integrals, *cells)
     limit = Limit(*fields)
     _report_doubts(integrals, limit, doubt)

@@ -87,9 +87,10 @@ def settle(profile: Profile, weight_var: Floats, bias_var: Floats, start: Floats
     direction = np.sign(growth(profile, y, weight_var, bias_var)[0])
     distinct, index = np.unique(weight_var, return_inverse=True)
     points = knots(profile, distinct)
-    bias_share = np.exp(-points)[:, index] * bias_var
-    values = (lead(distinct, profile.base(points)) + distinct * profile.excess(points))[:, index] + bias_share
-    points = points[:, index]
+    weight_share = lead(distinct, profile.base(points)) + distinct * profile.excess(points)
+    # `take` keeps each knot's row contiguous, which indexing does not, and the reductions below are quicker.
+    weight_share, inverse_q, points = np.take([weight_share, np.exp(-points), points], index, axis=2)
+    values = weight_share + inverse_q * bias_var
     high = np.where((points > y) & (values < 0), points, np.inf).min(axis=0)
     low = np.where((points < y) & (values > 0), points, -np.inf).max(axis=0)
     # Passed knots narrow the bracket from the other side.
