@@ -168,7 +168,7 @@ def solve_block_cells(make: BlockMaker, weight_var: Floats, bias_var: Floats, q0
 
 
 def block_boundary(make: BlockMaker, bias_var: Floats, q0: float) -> tuple[Floats, Floats]:
-    """The boundary, found between weight variances of 2^-10 and 2^10; and where it is also the critical line."""
+    """The boundary, sought between weight variances of 2^-10 and 2^10, and where it is the critical line."""
 
     def state(weight_var: Floats) -> tuple[Floats, Floats]:
         y, chi = np.empty((2, len(bias_var)))

@@ -1,6 +1,6 @@
 """The state in which a deep plain stack ends, and the name of its phase."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,7 +111,7 @@ def solve_cells(
 ) -> Limit:
     """For checked arrays of one shape."""
     fields, doubt = np.empty((len(Limit._fields), weight_var.size)), np.empty(weight_var.size)
-    flags = ["buffered", "external_loop", "zerosize_ok"]
+    flags: Any = ["buffered", "external_loop", "zerosize_ok"]
     chunks = np.nditer([weight_var, bias_var, q0, keep], flags, order="C", buffersize=_CELLS_AT_ONCE)
     with np.errstate(all="ignore"):
         for cells in chunks:

@@ -56,7 +56,7 @@ def _gaussian_moments(tables: Integrals, y: Floats) -> tuple[Floats, Floats, Flo
         if (is_lost := beyond & np.isneginf(fields[0])).any():
             fields[2:, is_lost] = 0
             warn(
-                f"The dead zone of {tables.shape.name} takes q below float64's range, so it is reported as 0.",
+                f"The dead zone of {tables.shape.name} takes q below float64's range. It is reported as 0.",
                 AccuracyWarning,
             )
     return fields[0], fields[1], fields[2], fields[3]
