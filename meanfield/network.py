@@ -102,7 +102,10 @@ def distinct_layers(net: Network) -> set[Layer]:
 
 def check_network(net: Any) -> Network:
     if not isinstance(net, Network):
-        raise InputError(f"net must be a Network; got {type(net).__name__}. Build one with mlp or Network.")
+        raise InputError(
+            f"net must be a Network; got {type(net).__name__}. Build one with mlp or Network. For a torch or "
+            "JAX model, use probe. For a plan, give plan.network and q0=plan.q."
+        )
     return net
 
 

@@ -34,6 +34,12 @@ class ShapedActivation(Activation):
         self.base, self._affine, self._slope = base, affine, slope
         self.parameters = MappingProxyType(affine._asdict() | ({} if slope is None else {"slope": slope}))
 
+    def torch_module(self) -> Any:
+        """This activation as a `torch.nn.Module`, for `nn.Sequential` and the like."""
+        from meanfield.frameworks.torch_shaped import Shaped
+
+        return Shaped(self, self.base)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ShapedActivation, (self.base, self._affine, self._slope)
 
@@ -92,8 +98,9 @@ def shape_activation(
     """Scale and shift an activation so that a plain stack of `depth` of them is only mildly nonlinear.
 
     Use the result with `weight_var=1`, `bias_var=0` and inputs of mean square 1. It works on NumPy, JAX and
-    torch arrays, and its `.parameters` hold the numbers found. Where the variance map's slope cannot be made
-    1 as well, that condition is dropped: with a warning, except for ReLU, where DKS itself drops it.
+    torch arrays, `.torch_module()` gives it as a module, and `.parameters` hold the numbers found. Where the
+    variance map's slope cannot be made 1 as well, that condition is dropped: with a warning, except for ReLU,
+    where DKS itself drops it.
 
     Args:
         method: "tat" or "dks". Under TAT every rectifier becomes a scaled leaky ReLU.

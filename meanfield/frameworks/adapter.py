@@ -33,6 +33,7 @@ class Affine:
     taps: Shape = ()
     groups: int = 1
     spread: Shape = ()  # a transposed convolution's strides
+    is_lopsided: bool = False  # padded on one side, so that its central tap would shift the signal
     stacked: int = 0  # how many layers its parameters hold along a leading axis, for a scan
 
 
@@ -48,6 +49,7 @@ class Call:
     children: list["Call"] = field(default_factory=list)
     is_relay: bool = False  # it returns its last child's output untouched
     is_beside: bool = False  # a linear layer with the same input as the one before, as a second head has
+    is_parallel: bool = False  # it shares its input with a sibling, as one of two towers does
 
     def walk(self) -> Iterator["Call"]:
         for child in self.children:
@@ -69,6 +71,9 @@ class Survey:
         self.top = Call("", "", True)
         self._open, self._last, self._edits = [self.top], None, 0
         self._last_input = None
+        self._takers: dict[
+            Call, tuple[Call, Any]
+        ] = {}  # each call's latest child with weights, and its input
 
     @property
     def current(self) -> Call:
@@ -77,12 +82,18 @@ class Survey:
     def enter(self, call: Call, x: Any) -> None:
         if call.affine:
             call.is_beside, self._last_input = x is not None and x is self._last_input, x
+        if call.has_parameters:
+            sibling, taken = self._takers.get(self.current, (call, None))
+            if x is not None and x is taken and x is not self._last:  # a block may work in place
+                sibling.is_parallel = call.is_parallel = True
+            self._takers[self.current] = call, x
         self.current.children.append(call)
         self._open.append(call)
 
     def leave(self, output: Any, edits: int = 0) -> None:
         """`edits` counts the changes made in place to the output."""
         call = self._open.pop()
+        self._takers.pop(call, None)
         call.is_relay = (
             bool(call.children) and output is not None and output is self._last and edits == self._edits
         )
@@ -161,6 +172,13 @@ class Adapter(ABC):
     @abstractmethod
     def undone_on_error(self) -> AbstractContextManager[None]:
         """If the body raises, its writes and swaps are taken back."""
+
+
+def is_lopsided(padding: Any) -> bool:
+    """For a convolution's padding, as Flax and Equinox write it."""
+    if isinstance(padding, str):
+        return padding.upper() == "CAUSAL"
+    return any(np.ptp(sides) > 1 for sides in (padding if isinstance(padding, list | tuple) else ()))
 
 
 def owner(parameter: str) -> str:

@@ -32,6 +32,8 @@ def forms(batch: Any) -> Iterator[Arguments]:
         layouts = [((_checked(batch, is_alone=True),), {})]
         if _is_list_of_examples(batch):
             layouts.append(((_checked(np.stack([to_numpy(row) for row in batch]), is_alone=True),), {}))
+        if isinstance(batch, list) and all(map(_is_array, batch)):  # a loader gives tuples as lists
+            layouts.append((tuple(map(_checked, batch)), {}))
     yield from layouts
     for layout in layouts:
         integers = [value for value in leaves(layout).values() if _is_integer(value)]

@@ -30,7 +30,8 @@ def _is_container(call: Call) -> bool:
 
 def _outermost_blocks(call: Call, repeated: set[str], total: int) -> Iterator[Call]:
     for part in filter(_parts, _parts(call)):
-        if part.kind in repeated and 2 * len(_layers(part)) <= total and not _is_container(part):
+        is_block = part.kind in repeated and not (part.is_parallel or _is_container(part))
+        if is_block and 2 * len(_layers(part)) <= total:
             yield part
         else:
             yield from _outermost_blocks(part, repeated, total)
@@ -53,7 +54,11 @@ def repeated_blocks(top: Call) -> list[Call]:
             return blocks
     if len(linear := [layer for layer in layers if layer.affine]) > 1 and 4 * len(linear) >= len(layers):
         return linear
-    return layers if _parts(top) else top.children[0].children or top.children
+    return every_layer(top)
+
+
+def every_layer(top: Call) -> list[Call]:
+    return _layers(top) if _parts(top) else top.children[0].children or top.children
 
 
 def named_blocks(top: Call, patterns: Any) -> list[Call]:

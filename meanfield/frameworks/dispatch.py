@@ -20,7 +20,8 @@ def surveyed(model: Any, batch: Any, variables: Any, seed: int) -> tuple[Adapter
             errors.append(error)
     raise InputError(
         f"model failed on batch ({type(errors[0]).__name__}: {str(errors[0])[:300]}). Give several examples' "
-        f"inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.{adapter.hint}"
+        f"inputs, without labels: an array, a tuple of arguments or a dict of keyword ones. Include "
+        f"any flag that the call needs, as in (x, False).{adapter.hint}"
     ) from errors[0]
 
 

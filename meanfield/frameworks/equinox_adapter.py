@@ -10,7 +10,7 @@ import jax
 from meanfield.activations import Activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
-from meanfield.frameworks.adapter import Affine, Arguments, Shape, may_be_activation
+from meanfield.frameworks.adapter import Affine, Arguments, Shape, is_lopsided, may_be_activation
 from meanfield.frameworks.containers import join, leaves, map_leaves
 from meanfield.frameworks.jax_adapter import Around, JaxAdapter, Leaf, intercepted, is_float, like
 
@@ -112,6 +112,7 @@ class EquinoxAdapter(JaxAdapter):
             taps=tuple(taps),
             groups=groups,
             spread=module.stride if isinstance(module, eqx.nn.ConvTranspose) else (),
+            is_lopsided=is_lopsided(getattr(module, "padding", 0)),
             stacked=shape[0] if len(shape) - rank == 3 else 0,
         )
 

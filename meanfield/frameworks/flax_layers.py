@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from meanfield.frameworks.adapter import Affine, Shape
+from meanfield.frameworks.adapter import Affine, Shape, is_lopsided
 from meanfield.frameworks.containers import join
 
 
@@ -31,5 +31,6 @@ def flax_affine(path: str, module: Any, shapes: dict[str, Shape]) -> Affine | No
         taps=shape[-2 - rank : -2],
         groups=groups,
         spread=tuple(np.broadcast_to(module.strides or 1, rank).tolist()) if is_transposed else (),
+        is_lopsided=is_lopsided(getattr(module, "padding", 0)),
         stacked=shape[0] if len(shape) - rank == 3 else 0,
     )

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from meanfield import advice, checks
-from meanfield.checks import Floats
 from meanfield.errors import InputError, MeanfieldWarning, warn
-from meanfield.frameworks.adapter import MAX_SEED, Adapter, Call, Tap, owner
+from meanfield.frameworks.adapter import MAX_SEED, Adapter, Call, owner
 from meanfield.frameworks.copies import redraw_copies
 from meanfield.frameworks.dispatch import surveyed
-from meanfield.frameworks.laws import unit_kernel
 from meanfield.frameworks.stacks import NotPlainError, Stack, find_stack, protected, swap_activation
+from meanfield.frameworks.writing import write_plan
 from meanfield.layers import Dense, Dropout
 from meanfield.network import Network
 from meanfield.results import Result
@@ -24,10 +23,6 @@ from meanfield.results import Result
 if TYPE_CHECKING:
     from meanfield.advice import Plan
 
-OUTPUT_Q = 0.5  # the head's mean square
-# A stack planned for a faint signal is stable only while it stays faint. With a larger head, the outputs
-# reach the size that the loss wants without it growing.
-FAINT_Q, FAINT_OUTPUT_Q = 1e-3, 4.0
 _STREAM = 0x6D66  # keeps these draws apart from data made with the same seed
 
 
@@ -72,7 +67,7 @@ def initialize(
     A plain stack of linear or convolution layers gets `recommend`'s plan, with its first layer scaled to
     the batch and its head scaled to outputs of mean square 0.5, or 4 if the plan's q is 1e-3 or less. In any
     other model, only layers that are copies of one another are redrawn, so read the result's `skipped`. Tied
-    layers, and the frozen part of a model, are left alone. If this fails, the model is as it was.
+    layers are left alone, and so are frozen ones if others train. If this fails, the model is as it was.
 
     Args:
         batch: typical inputs, without labels: an array, a tuple of arguments or a dict of keyword ones.
@@ -90,7 +85,7 @@ def initialize(
             skipped = _left_alone(adapter, changed, f"the model is not a plain stack: {reason}")
         else:
             plan, swapped, unswapped = _choose_plan(adapter, stack, keep_activation)
-            changed = _write_plan(adapter, stack, plan, rng)
+            changed = write_plan(adapter, stack, plan, rng)
             changed |= dict.fromkeys(swapped, f"{stack.act} replaced by {plan.activation}")
             skipped = _left_alone(
                 adapter, changed, "not a linear or convolution layer that the batch ran through"
@@ -116,76 +111,6 @@ def _choose_plan(
     return plan, [], {stack.act.name: "written into the model's code, so it is kept; the risk is low with it"}
 
 
-class _MeanSquares(Tap):
-    def __init__(self) -> None:
-        self.q: dict[int, float] = {}
-
-    def forward(self, ticket: int, name: str, x: Floats | None, y: Floats) -> None:
-        with np.errstate(over="ignore"):
-            self.q[ticket] = float(np.mean(y**2))
-
-
-def _write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Generator) -> dict[str, str]:
-    kernels, biases, changed = [], [], {}
-    for i, (name, layer) in enumerate(zip(stack.names, stack.layers, strict=True)):
-        is_hidden, shape = i in stack.hidden, (layer.outputs, layer.inputs // layer.groups, *layer.taps)
-        # The first layer reads all of its window, so that no part of the input starts unseen.
-        kernel = unit_kernel(rng, plan.weights, shape, groups=layer.groups, spread=layer.spread, delta=i > 0)
-        kernels.append(kernel * math.sqrt(plan.weight_var if is_hidden else 1))
-        biases.append(rng.standard_normal(layer.outputs) * math.sqrt(plan.bias_var if is_hidden else 0))
-        law = "delta-orthogonal" if i and layer.taps and plan.weights == "orthogonal" else plan.weights
-        bias = f", bias_var {plan.bias_var:.6g}" if layer.bias else ""
-        changed[name] = f"{law}, weight_var {plan.weight_var:.6g}{bias}"
-        if not is_hidden:
-            changed[name] = f"{law}, scaled to q = {_target(stack, plan, i):.4g} on the batch"
-    places = defaultdict(list)
-    for i, name in enumerate(stack.names):
-        places[name].append(i)
-
-    def write(name: str) -> dict[str, Floats]:
-        layer = stack.layers[places[name][0]]
-        weight = np.stack([layer.arrange(kernels[i]) for i in places[name]])
-        return {layer.weight: weight if layer.stacked else weight[0]} | (
-            {layer.bias: np.stack([biases[i] for i in places[name]])} if layer.bias else {}
-        )
-
-    adapter.write({key: value for name in places for key, value in write(name).items()})
-    measured = [i for i in range(len(kernels)) if i not in stack.hidden]
-    for i in measured:
-        kernels[i] *= math.sqrt(_target(stack, plan, i) / _measure(adapter, stack, [i])[0])
-        adapter.write(write(stack.names[i]))
-    for i, q in zip(measured, _measure(adapter, stack, measured), strict=True):
-        if not 0.8 < q / _target(stack, plan, i) < 1.25:
-            raise InputError(
-                f"Layer {stack.names[i]} was scaled to a mean square of {_target(stack, plan, i):.3g}, but "
-                f"gives {q:.3g}. Initialise in float32, and remove hooks that change its output."
-            )
-    return changed
-
-
-def _target(stack: Stack, plan: "Plan", index: int) -> float:
-    if index not in stack.heads:
-        return plan.q
-    return OUTPUT_Q if plan.q > FAINT_Q else FAINT_OUTPUT_Q
-
-
-def _measure(adapter: Adapter, stack: Stack, indices: list[int]) -> list[float]:
-    tap = _MeanSquares()
-    adapter.run(frozenset(stack.names), tap)
-    found = [q for _, q in sorted(tap.q.items())]
-    for i in indices:
-        if not 0 < found[i] < math.inf:
-            remedy = (
-                "Give a batch of finite inputs that are not all zero."
-                if i == 0
-                else "Use a wider model, or float32."
-            )
-            raise InputError(
-                f"On this batch, layer {stack.names[i]} has a mean square of {found[i]:g}. {remedy}"
-            )
-    return [found[i] for i in indices]
-
-
 def _left_alone(adapter: Adapter, changed: dict[str, str], reason: str) -> dict[str, str]:
     special, first_names = protected(adapter), dict[Hashable, str]()
     skipped = {}
@@ -199,6 +124,10 @@ def _left_alone(adapter: Adapter, changed: dict[str, str], reason: str) -> dict[
 def _shortfalls(top: Call, stack: Stack, plan: "Plan") -> dict[str, str]:
     """Where the model differs from the network planned for. Warns if it may still not train."""
     skipped = {call.name: "the plan is for dropout off" for call in top.walk() if call.dropout}
+    if stack.has_neck:
+        skipped[f"before {stack.names[stack.heads[0]]}"] = (
+            f"something other than {stack.act}; the plan leaves it out, and the head is scaled to it"
+        )
     unbiased = [stack.names[i] for i in stack.hidden if plan.bias_var and not stack.layers[i].bias]
     skipped |= {f"{name}.bias": f"there is none to take bias_var {plan.bias_var:.6g}" for name in unbiased}
     diagnosis, depth = plan.diagnosis, len(stack.activated)

@@ -40,10 +40,13 @@ def jax_initializers(plan: "Plan") -> Initializers:
             return jax.random.truncated_normal(key, -2, 2, shape, dtype) / laws.TRUNCATED_STD
         return jax.random.normal(key, shape, dtype)
 
-    def weight(key: Any, shape: Shape, dtype: Any = None) -> Any:
+    def weight(key: Any, shape: Shape, dtype: Any = None, *, delta: bool = True) -> Any:
+        """For a convolution that shrinks its input, give `delta=False`, or it would skip positions."""
         _check_kernel(shape := tuple(shape))
         dtype = dtype or jnp.result_type(float)
         working, matrix = jnp.promote_types(dtype, jnp.float32), shape[-2:]
+        if not checks.flag("delta", delta):
+            return weight(key, (math.prod(shape[:-1]), shape[-1]), dtype).reshape(shape)
         if plan.weights != "orthogonal":
             return (unit(key, shape, working) * math.sqrt(plan.weight_var / math.prod(shape[:-1]))).astype(
                 dtype
@@ -73,8 +76,16 @@ def torch_initializers(plan: "Plan") -> Initializers:
                 torch.from_numpy(np.ascontiguousarray(draw(np.random.default_rng(int(seed)))))
             )
 
-    def weight(tensor: Any, *, groups: int = 1, transposed_stride: Any = None, generator: Any = None) -> Any:
-        """For a transposed convolution, give its stride as `transposed_stride`."""
+    def weight(
+        tensor: Any,
+        *,
+        groups: int = 1,
+        transposed_stride: Any = None,
+        delta: bool = True,
+        generator: Any = None,
+    ) -> Any:
+        """Give a transposed convolution's stride, and `delta=False` for one that shrinks its input."""
+        delta = checks.flag("delta", delta)
         _check_kernel(shape := tuple(tensor.shape))
         if shape[0] % (groups := checks.count("groups", groups, limit=checks.MAX_WIDTH)):
             raise InputError(
@@ -93,7 +104,7 @@ def torch_initializers(plan: "Plan") -> Initializers:
             shape = (shape[1] * groups, shape[0] // groups, *shape[2:])
 
         def draw(rng: np.random.Generator) -> Floats:
-            kernel = laws.unit_kernel(rng, plan.weights, shape, groups=groups, spread=spread)
+            kernel = laws.unit_kernel(rng, plan.weights, shape, groups=groups, spread=spread, delta=delta)
             return math.sqrt(plan.weight_var) * (
                 laws.swap_within_groups(kernel, groups) if spread else kernel
             )

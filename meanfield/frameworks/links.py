@@ -120,6 +120,15 @@ class Experiment:
         )[3]
         return np.array_equal(received[index + 1], self._received[index + 1], equal_nan=True)
 
+    def is_bypassed(self) -> bool:
+        """Whether examples still differ at the output when every layer gives all of them the same."""
+        output = self._adapter.run(self._names, _Injection(lambda _, shape: np.zeros(shape)))
+        return output.ndim > 1 and not np.allclose(output, output[:1], self.tolerance, 1e-12, equal_nan=True)
+
+    def sizes(self, index: int) -> tuple[int, int]:
+        """How many numbers this layer takes in, and how many it puts out."""
+        return int(self._received[index, 0]), int(self._sent[index, 0])
+
     def repeated(self) -> "Experiment":
         """The same experiment on the model as it is now."""
         return Experiment(self._adapter, self._names)

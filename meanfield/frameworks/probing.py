@@ -15,9 +15,9 @@ from meanfield.advice.findings import Finding, describe, gravest_first, overall_
 from meanfield.checks import Floats
 from meanfield.errors import InputError, MeanfieldWarning, warn
 from meanfield.frameworks import verdict
-from meanfield.frameworks.adapter import MAX_SEED, Call, heads, is_instance
+from meanfield.frameworks.adapter import MAX_SEED, Adapter, Call, heads, is_instance
 from meanfield.frameworks.batches import to_numpy
-from meanfield.frameworks.blocks import named_blocks, repeated_blocks
+from meanfield.frameworks.blocks import every_layer, named_blocks, repeated_blocks
 from meanfield.frameworks.dispatch import surveyed
 from meanfield.frameworks.measures import Layout, Mask, Meter, Reading, read
 from meanfield.results import Result, format_table
@@ -122,11 +122,10 @@ def probe(
     is_guess, real = token_axis is None, _mask(mask, batch)
     layout = Layout(adapter.token_axis if is_guess else token_axis, is_guess, real)
     chosen = repeated_blocks(top) if blocks is None else named_blocks(top, blocks)
-    has_zeroed_weights = cache(partial(verdict.has_zeroed_weights, adapter))
-    meter = Meter(layout, np.random.default_rng([seed, _STREAM]), _heads(top, chosen), has_zeroed_weights)
-    output = adapter.run({block.name for block in chosen}, meter, meter.cotangent)
-    if not (tickets := sorted(meter.readings)):
-        raise InputError("None of the blocks returns a floating-point array. Choose others with blocks=.")
+    meter, output = _measure(adapter, top, chosen, layout, seed)
+    if blocks is None and verdict.starts_too_late(meter) and chosen[0] is not (layers := every_layer(top))[0]:
+        meter, output = _measure(adapter, top, layers, layout, seed)
+    tickets = sorted(meter.readings)
     readings = [meter.readings[ticket] for ticket in tickets]
     _check_layout(layout, readings, has_mask=mask is not None)
     gains = np.array([meter.squares.get(ticket, 0) for ticket in tickets]) / meter.source_square
@@ -153,6 +152,17 @@ def probe(
         found,
         tuple(notes),
     )
+
+
+def _measure(
+    adapter: Adapter, top: Call, blocks: list[Call], layout: Layout, seed: int
+) -> tuple[Meter, Floats]:
+    has_zeroed_weights = cache(partial(verdict.has_zeroed_weights, adapter))
+    meter = Meter(layout, np.random.default_rng([seed, _STREAM]), _heads(top, blocks), has_zeroed_weights)
+    output = adapter.run({block.name for block in blocks}, meter, meter.cotangent)
+    if not meter.readings:
+        raise InputError("None of the blocks returns a floating-point array. Choose others with blocks=.")
+    return meter, output
 
 
 def _mask(mask: Any, batch: Any) -> Mask | None:
@@ -220,10 +230,6 @@ def _notes(layout: Layout, readings: list[Reading]) -> list[str]:
         notes.append("One block leaves nothing to compare. Choose more with blocks=.")
     if math.isnan(readings[0].one_minus_c):
         notes.append("c needs two examples that are not zero, so collapse is not checked.")
-    elif readings[0].one_minus_c < 1e-12:
-        notes.append(
-            "The examples are alike at the first block already. Check that those in the batch differ."
-        )
     return notes
 
 

@@ -15,7 +15,10 @@ from meanfield.frameworks.adapter import Adapter, Affine, Call, heads, owner
 from meanfield.frameworks.links import Experiment, Function, Link, known_candidates
 
 _PROBES = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
-_TOO_SHORT = "it runs fewer than two stock linear or convolution layers that are free to change"
+_TOO_SHORT = (
+    "it runs fewer than two stock linear or convolution layers that are free to change; frozen, tied and "
+    "spectrally normalised ones are not"
+)
 
 
 class NotPlainError(Exception):
@@ -24,7 +27,7 @@ class NotPlainError(Exception):
 
 @dataclass(frozen=True)
 class Stack:
-    """A layer is hidden if it takes the activation straight from the layer before, and is not a head."""
+    """A hidden layer takes the activation straight from the one before, keeps its size and is no head."""
 
     names: list[str]
     layers: list[Affine]
@@ -32,6 +35,7 @@ class Stack:
     activated: list[int]  # the layers that the activation follows
     hidden: list[int]
     heads: list[int]
+    has_neck: bool  # something other than the activation stands before the head
     experiment: Experiment
 
     @property
@@ -59,7 +63,7 @@ def find_stack(adapter: Adapter, top: Call) -> Stack:
         and layers[-1].inputs == layers[-1].outputs
         and experiment.elementwise[last].follows(act, tolerance)
     )
-    direct, pooled = [], []
+    direct, pooled, has_neck = [], [], False
     for i, link in enumerate(experiment.elementwise[:last]):
         if link.follows(act, tolerance):
             direct.append(i)
@@ -67,16 +71,30 @@ def find_stack(adapter: Adapter, top: Call) -> Stack:
             continue
         elif layers[i].taps and experiment.pooled[i].follows(act, tolerance) and experiment.is_isolated(i):
             pooled.append(i)
-        elif (
-            i < last - 1 or is_headless or not experiment.is_isolated(i)
-        ):  # the head is scaled to whatever it gets
+        elif i < last - 1 or is_headless or _is_activation(link, tolerance) or not experiment.is_isolated(i):
             raise NotPlainError(_obstacle(names, i, act))
+        else:  # the head is scaled to whatever it gets
+            has_neck = True
+    if experiment.is_bypassed():
+        raise NotPlainError("its input also reaches the output by a way round the layers, such as a skip")
     ends = [] if is_headless else list(range(last, len(layers)))
-    hidden = [i + 1 for i in direct if i + 1 not in ends]
+    hidden = [
+        i + 1 for i in direct if i + 1 not in ends and _keeps_positions(experiment, i + 1, layers[i + 1])
+    ]
     activated = sorted([*direct, *pooled, *[last] * is_headless])
     if not activated:
         raise NotPlainError(_obstacle(names, 0, act))
-    return Stack(names, layers, act, activated, hidden, ends, experiment)
+    return Stack(names, layers, act, activated, hidden, ends, has_neck, experiment)
+
+
+def _is_activation(link: Link, tolerance: float) -> bool:
+    return any(link.follows(function, tolerance) for _, function in known_candidates(link))
+
+
+def _keeps_positions(experiment: Experiment, index: int, layer: Affine) -> bool:
+    """Whether a kernel's central taps alone would pass on every position of the input."""
+    taken, given = experiment.sizes(index)
+    return not layer.taps or (given * layer.inputs >= taken * layer.outputs and not layer.is_lopsided)
 
 
 def _obstacle(names: list[str], index: int, act: Any) -> str:
@@ -137,7 +155,8 @@ def _identify(adapter: Adapter, experiment: Experiment, convolutions: list[int])
     if is_linear:
         return activation("linear")
     raise NotPlainError(
-        f"{_obstacle(experiment.names, 0, 'a known activation')}. Hold a custom one as a module or attribute"
+        f"{_obstacle(experiment.names, 0, 'a known activation')}. If it is only a custom activation, hold it "
+        "as a module or attribute"
     )
 
 

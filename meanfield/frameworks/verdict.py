@@ -10,6 +10,9 @@ from meanfield.frameworks.adapter import Adapter
 from meanfield.frameworks.copies import find_copies
 from meanfield.frameworks.measures import Meter, Reading
 
+_ALIKE = 1e-3  # in 1 − c
+_FAINT = 1e-6  # in q
+
 
 def has_zeroed_weights(adapter: Adapter) -> bool:
     """Whether some matrix or scale starts at zero, which blocks gradients on purpose."""
@@ -19,6 +22,12 @@ def has_zeroed_weights(adapter: Adapter) -> bool:
         and not adapter.numpy(parameter).any()
         for name, parameter in adapter.parameters().items()
     )
+
+
+def starts_too_late(meter: Meter) -> bool:
+    """Whether the harm is done by the first block's output, where the comparison begins."""
+    first = meter.readings[min(meter.readings)]
+    return first.one_minus_c < _ALIKE or (first.q != 0 and not _FAINT < first.q < 1 / _FAINT)
 
 
 def judge(meter: Meter, output: Reading) -> tuple[tuple[Finding, ...], list[str]]:
@@ -80,7 +89,7 @@ def _graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) ->
         log_gain = np.log(gains[0]) - np.log(gains[-1]) if len(gains) else math.nan
         log_q_ratio = np.log(last.q) - np.log(first.q)
     tokens = [reading.one_minus_token_c for reading in live if not math.isnan(reading.one_minus_token_c)]
-    return grade(
+    found = grade(
         log_grad_gain=float(log_gain),
         log_q_ratio=float(log_q_ratio),
         one_minus_c=last.one_minus_c,
@@ -88,6 +97,16 @@ def _graded(readings: list[Reading], gains: Floats, *, zeros_are_meant: bool) ->
         one_minus_token_c=tokens[-1] if tokens else math.nan,
         one_minus_token_c0=tokens[0] if tokens else math.nan,
     )
+    is_unseen = all(finding.kind != "collapse" for finding in found)
+    if is_unseen and first.one_minus_c < _ALIKE and last.one_minus_c < _ALIKE:
+        return (*found, _alike_from_the_start(first))
+    return found
+
+
+def _alike_from_the_start(first: Reading) -> Finding:
+    cause = f"The examples are alike at {first.name} already: 1 − c is {first.one_minus_c:.2g}."
+    fix = "Centre the inputs, and check that they differ. If they do, the cause lies in or before that block."
+    return Finding("collapse", cause, fix, 1 - first.one_minus_c, "medium")
 
 
 def _overflow(name: str) -> Finding:

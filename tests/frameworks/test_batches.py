@@ -23,6 +23,7 @@ PIXELS = (40 * noise(6, 20).abs()).round()
         PIXELS.clone().requires_grad_(),
         PIXELS.numpy()[::-1].copy()[::-1],
         list(PIXELS),
+        [PIXELS],
         list(PIXELS.double().numpy()),
         [list(row) for row in PIXELS.numpy()],
     ],

@@ -120,7 +120,7 @@ def test_a_layer_it_cannot_place_is_listed():
     model[1].add_module("unused", nn.Linear(3, 3))
     table = model[0].weight.clone()
     result = mf.initialize(model, torch.arange(9))
-    assert set(result.skipped) == {"0", "1.unused", "4", "10"}
+    assert set(result.skipped) == {"0", "1.unused", "4", "10", "before 11"}
     assert "skipped" in repr(result)
     assert torch.equal(model[0].weight, table)
     assert mean_square(model.eval()(torch.arange(9))) == pytest.approx(0.5, rel=1e-4)
@@ -148,6 +148,52 @@ def test_convolutions_are_delta_orthogonal_and_q_is_restored_after_pooling():
         assert mean_square(layer(x) - layer(0 * x)) == pytest.approx(
             plan.weight_var * mean_square(x), rel=1e-5
         )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: [nn.Conv1d(16, 16, 3, stride=2, padding=1)],
+        lambda: [nn.Conv1d(16, 16, 5)],
+        lambda: [nn.ConstantPad1d((2, 0), 0), nn.Conv1d(16, 16, 3)],
+    ],
+    ids=["strided", "unpadded", "causal"],
+)
+def test_every_position_reaches_the_output_of_convolutions_that_shrink_or_shift(layer):
+    body = [part for _ in range(4) for part in (*layer(), nn.Tanh())]
+    model, x = nn.Sequential(nn.Conv1d(2, 16, 1), nn.Tanh(), *body, nn.Conv1d(16, 3, 1)), noise(8, 2, 32)
+    plan = mf.initialize(model, x).plan
+    np.testing.assert_allclose([mean_square(y) for y in weighted_outputs(model, x)[:-1]], plan.q, rtol=1e-4)
+    model(x.requires_grad_()).square().sum().backward()
+    assert x.grad.abs().sum((0, 1)).all()
+
+
+def test_a_relu_stack_on_one_feature_does_not_start_as_a_straight_line():
+    model, t = stack(nn.ReLU, 3, inputs=1, outputs=1), torch.linspace(0, 1, 64)[:, None]
+    mf.initialize(model, t)
+    assert (model[0](t) > 0).diff(dim=0).any(1).sum() > 16  # places where some unit switches
+
+
+def test_the_first_layer_centres_inputs_that_are_far_from_centred():
+    model, x = stack(nn.Tanh, 4), 5 + noise(64, 20) / 10
+    assert "centred" in (result := mf.initialize(model, x)).changed["0"]
+    assert mean_square(model[0](x)) == pytest.approx(result.plan.q, rel=1e-4)
+    assert mean_square(model[0](x).mean(0)) < 1e-6 * result.plan.q
+    assert not mf.initialize(model, BATCH).model[0].bias.any()
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Residual(stack(nn.ReLU, 2, outputs=20)), "way round"),
+        (lambda: nn.TransformerEncoderLayer(20, 4, 64), "way round"),
+        (lambda: nn.Sequential(nn.Linear(20, 20), nn.Sigmoid(), stack(nn.ReLU, 1)), "other than sigmoid"),
+    ],
+)
+def test_one_outer_skip_or_a_last_activation_of_another_kind_is_not_plain(make, reason):
+    before = state(model := make())
+    assert all(reason in text for text in mf.initialize(model, BATCH).skipped.values())
+    assert state(model) == before
 
 
 def test_a_strided_transposed_convolution_reaches_every_output():
@@ -365,3 +411,10 @@ def test_a_layer_used_twice_is_not_a_plain_stack():
 def test_bad_arguments(model, options, message):
     with pytest.raises(mf.InputError, match=message):
         mf.initialize(model, BATCH, **options)
+
+
+@pytest.mark.parametrize("name", ["tanh", "relu"])
+def test_a_shaped_activation_as_a_module(name):
+    act = mf.shape_activation(name, depth=20)
+    model = copy.deepcopy(nn.Sequential(act.torch_module()))
+    np.testing.assert_allclose(model(BATCH.double()), act(BATCH.double().numpy()), rtol=1e-9)

@@ -121,3 +121,12 @@ def test_a_missing_framework_gives_the_install_line(planned, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ImportError, match="pip install torch"):
         planned("orthogonal").torch_initializers()
+
+
+def test_without_delta_a_kernel_is_orthogonal_over_its_whole_window(planned):
+    plan = planned("orthogonal")
+    in_torch = plan.torch_initializers().weight(torch.empty(8, 4, 3, 3), delta=False).numpy()
+    in_jax = np.moveaxis(plan.jax_initializers().weight(KEY, (3, 3, 4, 8), delta=False), -1, 0)
+    for rows in (in_torch.reshape(8, -1), in_jax.reshape(8, -1)):
+        assert rows.all()
+        np.testing.assert_allclose(rows @ rows.T, 2 * np.eye(8), atol=1e-5)

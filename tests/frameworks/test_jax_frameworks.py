@@ -348,3 +348,16 @@ def test_linen_variables_in_other_forms():
     assert mean_square(model.apply({"params": new}, X)) == pytest.approx(0.5, rel=1e-4)
     with pytest.raises(mf.InputError, match=r"model\.init"):
         mf.probe(model, X)
+
+
+@pytest.mark.parametrize(
+    ("options", "taps"),
+    [({}, 1), ({"padding": "CAUSAL"}, 3), ({"padding": [(2, 0)]}, 3), ({"strides": 2}, 3)],
+)
+def test_only_a_convolution_that_keeps_its_positions_gets_a_delta_kernel(options, taps):
+    model = linen.Sequential(
+        [linen.Conv(8, (1,)), jnp.tanh, linen.Conv(8, (3,), **options), jnp.tanh, linen.Conv(2, (1,))]
+    )
+    x = jax.random.normal(KEY, (4, 8, 3))
+    kernel = mf.initialize(model, x, variables=model.init(KEY, x)).variables["params"]["layers_2"]["kernel"]
+    assert kernel.any((1, 2)).sum() == taps

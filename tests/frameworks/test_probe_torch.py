@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -377,3 +378,33 @@ def test_table_and_plot():
 def test_bad_arguments(options, message):
     with pytest.raises(mf.InputError, match=message):
         mf.probe(encoder(2), noise(4, 6, 32), **options)
+
+
+@pytest.mark.parametrize("act", [nn.Sigmoid, nn.Tanh])
+def test_towers_side_by_side_are_judged_by_their_depth(act):
+    def forward(self, x):
+        return self.actor(x), self.critic(x)
+
+    tower = partial(stack, act, 7, bias=act is nn.Sigmoid)
+    model, x = Written(forward, actor=tower(), critic=tower(width=31)), noise(32, 20)
+    alone, together = mf.probe(model.actor, x), mf.probe(model, x)
+    assert together.risk == alone.risk != "low"
+    np.testing.assert_array_equal(together.q[:8], alone.q)
+
+
+def test_a_collapse_before_the_first_linear_layer_is_seen():
+    torch.manual_seed(0)
+    model = Written(
+        lambda self, ids: self.head(self.lstm(self.table(ids))[0][:, -1]),
+        table=nn.Embedding(50, 20),
+        lstm=nn.LSTM(20, 20, 12, batch_first=True),
+        head=stack(nn.ReLU, 1),
+    )
+    result = mf.probe(model, torch.arange(48).reshape(8, 6))
+    assert (result.names[:2], result.risk) == (("table", "lstm"), "high")
+
+
+def test_inputs_that_are_alike_from_the_start_are_not_low_risk():
+    result = mf.probe(stack(nn.ReLU, 2, bias=False), 5 + noise(32, 20) / 100)
+    assert [(finding.kind, finding.risk) for finding in result.findings] == [("collapse", "medium")]
+    assert "Centre the inputs" in result.findings[0].fix
