@@ -70,6 +70,14 @@ def test_gates_on_the_same_units_give_only_moments_and_say_so(net):
         law.density(1)
 
 
+def test_the_sampling_error_covers_the_error_of_a_one_dimensional_integral():
+    """One block's J is diagonal, with entries 1 + tanh′(h)."""
+    law = mf.spectrum(network(Residual("tanh")), q0=1)
+    exact = stats.norm.expect(lambda h: (2 - np.tanh(h) ** 2) ** 2, epsabs=1e-12, epsrel=1e-12)
+    assert 1e-12 < law.sampling_error < 1e-3
+    assert law.mean == approx(exact, rel=stats.t.isf(1e-3, 3) * law.sampling_error)  # it takes four runs
+
+
 def test_branches_that_end_in_a_gate_give_an_approximate_shape_and_say_so():
     net = resnet("relu", out_weight_var=None)
     law, values = mf.spectrum(net), eigenvalues(net, DRAWS)

@@ -18,8 +18,10 @@ class NotGaussianError(Exception):
 class Particles:
     def __init__(self, layout: Layout, count: int, random: np.random.Generator) -> None:
         self._layout, self._random = layout, random
-        # Shuffled quantiles have less sampling error than random normals.
-        quantiles = ndtri((np.arange(count) + 0.5) / count)
+        # Shuffled quantiles have less sampling error than random normals. Each run shifts them, alike on
+        # both sides, or runs could agree exactly and hide the error that is left.
+        ranks, shift = np.arange(count), random.spawn(1)[0].random()
+        quantiles = ndtri((ranks + np.where(ranks < count / 2, shift, 1 - shift)) / count)
         self._normals = quantiles / quantiles.std()
 
     def gaussian(self, signal: Signal) -> Floats:
