@@ -36,6 +36,9 @@ class ShapedActivation(Activation):
 
     def torch_module(self) -> Any:
         """This activation as a `torch.nn.Module`, for `nn.Sequential` and the like."""
+        from meanfield.frameworks.adapter import require
+
+        require("torch")
         from meanfield.frameworks.torch_shaped import Shaped
 
         return Shaped(self, self.base)

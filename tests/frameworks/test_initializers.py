@@ -130,3 +130,9 @@ def test_without_delta_a_kernel_is_orthogonal_over_its_whole_window(planned):
     for rows in (in_torch.reshape(8, -1), in_jax.reshape(8, -1)):
         assert rows.all()
         np.testing.assert_allclose(rows @ rows.T, 2 * np.eye(8), atol=1e-5)
+
+
+def test_a_shaped_module_without_torch_gives_the_install_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="pip install torch"):
+        mf.shape_activation("relu", depth=20).torch_module()
