@@ -1,30 +1,10 @@
-import json
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from command_output import strict
 from pytest import approx
-
-from meanfield.cli import main
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, *more):
-        with pytest.raises(SystemExit) as stop:
-            main([*line.split(), *more])
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def strict(result):
-    code, out, _ = result
-    assert code == 0
-    return json.loads(out, parse_constant=pytest.fail)
 
 
 def test_the_main_job(run, tmp_path):

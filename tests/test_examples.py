@@ -1,4 +1,4 @@
-"""The gallery's scripts, and the numbers that each one is there to show."""
+"""The scripts behind the manual's pictures, and the numbers that each one is there to show."""
 
 import runpy
 from pathlib import Path
@@ -12,14 +12,14 @@ import meanfield as mf
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield lambda name: runpy.run_path(str(Path(__file__).parent.parent / "examples" / f"{name}.py"))
     pyplot.close("all")
 
 
-def test_poole(run):
-    found = run("poole")
+def test_poole(run_example):
+    found = run_example("poole")
     assert [point.phase for point in found["limits"].values()] == ["ordered", "chaotic", "chaotic"]
     assert found["limits"][2.5].c == approx(0.122104, abs=1e-6)
     assert all(step.agrees for steps in found["steps"].values() for step in steps)
@@ -28,8 +28,8 @@ def test_poole(run):
     assert (abs(measured.boundary - line) < 4 * measured.boundary_stderr + 4 / 512 * line).all()
 
 
-def test_schoenholz_s_depth_scales(run):
-    found = run("schoenholz_scales")
+def test_schoenholz_s_depth_scales(run_example):
+    found = run_example("schoenholz_scales")
     assert found["longest"][0] > 1000
     assert found["longest"][0.01] == approx(14.5, abs=0.1)
     assert all(result.agrees for result in found["decays"].values())
@@ -39,22 +39,22 @@ def test_schoenholz_s_depth_scales(run):
     )
 
 
-def test_schoenholz_s_trainable_depth(run):
-    accuracy = run("schoenholz_training")["accuracy"]
+def test_schoenholz_s_trainable_depth(run_example):
+    accuracy = run_example("schoenholz_training")["accuracy"]
     ordered, critical = 6 * mf.fixed_point("tanh", weight_var=[0.75, 1.75], bias_var=0.05).xi_c
     assert 10 < ordered < 40 < critical
     assert min(accuracy(0.75, 10), accuracy(1.75, 40)) > 0.5 > accuracy(0.75, 40)
 
 
-def test_pennington(run):
-    found = run("pennington")
+def test_pennington(run_example):
+    found = run_example("pennington")
     assert [law.variance for law in found["laws"].values()] == approx([16, 16.5, 0.5], rel=1e-6)
     # A matrix's eigenvalues are far more rigid than 400 independent samples, whose 99% bound this is.
     assert max(law.distance(found["samples"][name]) for name, law in found["laws"].items()) < 1.63 / 20
 
 
-def test_hanin_and_nica(run):
-    found = run("hanin_nica")
+def test_hanin_and_nica(run_example):
+    found = run_example("hanin_nica")
     for (ratio, width), logs in found["measured"].items():
         beta, next_order = 5 * ratio, 6 / width
         assert found["predicted"][ratio].log_grad_var[0] == approx(beta, rel=6 / 200)
@@ -62,8 +62,8 @@ def test_hanin_and_nica(run):
         assert logs.mean() == approx(-beta / 2, abs=4 * np.sqrt(beta / 4000) + next_order * beta / 2)
 
 
-def test_roberts_yaida_and_hanin(run):
-    found = run("roberts_yaida_hanin")
+def test_roberts_yaida_and_hanin(run_example):
+    found = run_example("roberts_yaida_hanin")
     assert found["points"]["gelu"].q == approx((3 + 17**0.5) / 2, rel=1e-12)
     for act, point in found["points"].items():
         # The two conditions, from the moments alone: chi = 1, and the variance map's slope is 1.
@@ -75,9 +75,23 @@ def test_roberts_yaida_and_hanin(run):
     assert all(result.agrees for result in found["runs"].values())
 
 
-def test_rank_collapse(run):
-    runs = run("rank_collapse")["runs"]
+def test_rank_collapse(run_example):
+    runs = run_example("rank_collapse")["runs"]
     assert [result.theory.one_minus_token_c[-1] for result in runs.values()] == approx(
         [0.230, 5.5e-4], rel=0.015
     )
     assert all(result.agrees for result in runs.values())
+
+
+def test_spectra_side_by_side(run_example):
+    laws = run_example("spectra_side_by_side")["laws"]
+    residual = 32 * (2 * 32 + 3) / 33**2
+    assert [law.relative_variance for law in laws.values()] == approx([32.5, 0.5, 32, 64, residual])
+    assert laws["ReLU, Gaussian, residual"].mean == approx((1 + 1 / 32) ** 32)
+
+
+def test_depth_against_width(run_example):
+    found = run_example("depth_against_width")
+    depths, widths = found["depths"], found["widths"]
+    assert found["variances"]["ReLU, Gaussian"] == approx(2 * depths)
+    assert found["spreads"]["ReLU, Gaussian"] == approx(5 * depths / widths, rel=6 / widths.min())

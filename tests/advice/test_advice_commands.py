@@ -1,25 +1,6 @@
-import json
-
 import pytest
+from command_output import strict
 from pytest import approx
-
-from meanfield.cli import main
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def strict(result):
-    code, out, _ = result
-    assert code == 0
-    return json.loads(out, parse_constant=pytest.fail)
 
 
 def test_diagnose(run):

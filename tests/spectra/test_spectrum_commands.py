@@ -1,27 +1,12 @@
 import json
 
 import pytest
+from command_output import strict
 from pytest import approx
-
-from meanfield.cli import main
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        return stop.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_the_theory_beside_sampled_networks(run, tmp_path):
-    code, out, _ = run("spectrum tanh --depth 4 --width 200 --bias-var 0.05 -o law.png --json")
-    report = json.loads(out, parse_constant=pytest.fail)
-    assert code == 0
+    report = strict(run("spectrum tanh --depth 4 --width 200 --bias-var 0.05 -o law.png --json"))
     assert report["distance"] < 1.63 / (200 * report["draws"]) ** 0.5  # the 99% bound for independent samples
     assert report["sampled"]["relative_variance"] == approx(report["theory"]["relative_variance"], rel=0.1)
     assert (tmp_path / "law.png").stat().st_size > 10_000
