@@ -119,6 +119,10 @@ class Comparison(Result):
         return ~(self.samples.overflowed | (self.samples.dead & ~is_dead))
 
     @cached_property
+    def _log_q_variance(self) -> Floats:
+        return np.nan_to_num(finite_moments(self.samples.log_q[self._kept])[2])
+
+    @cached_property
     def _predicted_laws(self) -> dict[str, tuple[Floats, Floats]]:
         return predicted_laws(self.network, float(self.theory.q[0])) if self.samples._one_input else {}
 
@@ -157,11 +161,10 @@ class Comparison(Result):
         passed = _along_path(name, [1 / net.width, *map(_inverse_widths, net.blocks, net.widths)])
         passed += (name == "grad_gain") / net.widths[-1]
         count, centre, variance = finite_moments(samples)
-        q_variance = np.nan_to_num(finite_moments(self.samples.log_q[self._kept])[2])
         false_alarms = _FALSE_ALARMS / (len(QUANTITIES) * len(theory))
         t = -stdtrit(max(draws - 1, 1), false_alarms / 2)
         allowance = t * np.sqrt(variance / count) + variance + _PER_INVERSE_WIDTH * passed
-        allowance += _PER_Q_VARIANCE * _along_path(name, [0, *q_variance[:-1]]) * (name != "q")
+        allowance += _PER_Q_VARIANCE * _along_path(name, [0, *self._log_q_variance[:-1]]) * (name != "q")
         allowance += _PER_SAMPLING_ERROR * self.theory.sampling_error
         floor = np.log(self.samples.one_minus_c_floor) if name.startswith("one_minus") else -np.inf
         unresolved = np.minimum(theory, logs["low"]) < floor

@@ -8,7 +8,7 @@ from typer import Option
 
 import meanfield as mf
 from meanfield import checks
-from meanfield.cli.options import Q0, Act, Figure, Json, Seed, emit
+from meanfield.cli.options import Q0, Act, Device, Figure, Json, Seed, emit
 from meanfield.cli.stacks import NetworkFlags, takes_network
 from meanfield.errors import NoAnswerWarning, warn
 from meanfield.results import format_log, format_table
@@ -50,7 +50,7 @@ def spectrum(
     q0: Q0 = 1,
     draws: Annotated[int, Option(help="Networks to sample; 0 for the theory alone.")] = 4,
     seed: Seed = 0,
-    device: Annotated[str | None, Option(help="Such as cpu or gpu:1; JAX's default otherwise.")] = None,
+    device: Device = None,
     output: Figure = None,
     as_json: Json = False,
 ) -> None:

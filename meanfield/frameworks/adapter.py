@@ -71,9 +71,8 @@ class Survey:
         self.top = Call("", "", True)
         self._open, self._last, self._edits = [self.top], None, 0
         self._last_input = None
-        self._takers: dict[
-            Call, tuple[Call, Any]
-        ] = {}  # each call's latest child with weights, and its input
+        # For each open call, its latest child with weights and that child's input.
+        self._takers: dict[Call, tuple[Call, Any]] = {}
 
     @property
     def current(self) -> Call:

@@ -19,7 +19,7 @@ from meanfield.frameworks.adapter import Adapter, Shape, Tap
 Function = Callable[[Floats], Floats]
 
 _SAMPLE = 256  # entries kept from each array
-_LEVELS = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
+LEVELS = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
 # hardswish, hardsigmoid, softsign, logsigmoid and squareplus. Parsing is slow, so only a match is parsed.
 _FORMULAS: dict[str, Function] = {
     "x * min(max(x + 3, 0), 6) / 6": lambda x: x * np.clip(x + 3, 0, 6) / 6,
@@ -105,8 +105,8 @@ class Experiment:
     def pooled(self) -> list[Link]:
         """The links again, from constant outputs, which pass unchanged through pooling and rearranging."""
         runs = [
-            self._run(lambda ticket, shape, i=i: np.full(shape, _LEVELS[(i + ticket) % _LEVELS.size]))  # type: ignore[misc]
-            for i in range(_LEVELS.size)
+            self._run(lambda ticket, shape, i=i: np.full(shape, LEVELS[(i + ticket) % LEVELS.size]))  # type: ignore[misc]
+            for i in range(LEVELS.size)
         ]
         sent = np.array([run[2][:, 1] for run in runs]).T
         received = np.array([run[3][:, 1] for run in runs]).T

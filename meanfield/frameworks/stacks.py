@@ -12,9 +12,8 @@ from meanfield.activations import Activation, activation
 from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.frameworks.adapter import Adapter, Affine, Call, heads, owner
-from meanfield.frameworks.links import Experiment, Function, Link, known_candidates
+from meanfield.frameworks.links import LEVELS, Experiment, Function, Link, known_candidates
 
-_PROBES = np.array([-7.3, -2.6, -1.1, -0.3, 0.2, 0.9, 2.3, 7.9])
 _TOO_SHORT = (
     "it runs fewer than two stock linear or convolution layers that are free to change; frozen, tied and "
     "spectrally normalised ones are not"
@@ -177,7 +176,7 @@ def _in_numpy(adapter: Adapter, function: Any) -> Function:
 def held_functions(adapter: Adapter) -> dict[str, tuple[Any, Function]]:
     """Those of the model's functions that map a vector to a vector, each with a NumPy form."""
     found = {path: (function, _in_numpy(adapter, function)) for path, function in adapter.functions().items()}
-    return {path: pair for path, pair in found.items() if np.isfinite(pair[1](_PROBES)).all()}
+    return {path: pair for path, pair in found.items() if np.isfinite(pair[1](LEVELS)).all()}
 
 
 class _OutsideTheStackError(Exception):
@@ -186,7 +185,7 @@ class _OutsideTheStackError(Exception):
 
 def swap_activation(adapter: Adapter, stack: Stack, new: Activation) -> list[str]:
     """Replace the activation between the stack's layers, and nowhere else. Returns the paths changed."""
-    before, sample = stack.experiment, Link(_PROBES, stack.act(_PROBES))
+    before, sample = stack.experiment, Link(LEVELS, stack.act(LEVELS))
     paths = [path for path, (_, f) in held_functions(adapter).items() if sample.follows(f, before.tolerance)]
 
     def swap_inside(some: list[str]) -> list[str]:

@@ -42,8 +42,8 @@ class _MeanSquares(Tap):
 
 def write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Generator) -> dict[str, str]:
     biases: list[Floats] = []
-    kernels, changed = [], {}
-    for i, (name, layer) in enumerate(zip(stack.names, stack.layers, strict=True)):
+    kernels = []
+    for i, layer in enumerate(stack.layers):
         is_hidden, shape = i in stack.hidden, (layer.outputs, layer.inputs // layer.groups, *layer.taps)
         # Any other layer reads all of its window, so that no part of the input starts unseen.
         kernel = unit_kernel(
@@ -51,16 +51,6 @@ def write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Gene
         )
         kernels.append(kernel * math.sqrt(plan.weight_var if is_hidden else 1))
         biases.append(rng.standard_normal(layer.outputs) * math.sqrt(plan.bias_var if is_hidden else 0))
-        law = (
-            "delta-orthogonal" if is_hidden and layer.taps and plan.weights == "orthogonal" else plan.weights
-        )
-        bias = f", bias_var {plan.bias_var:.6g}" if layer.bias else ""
-        changed[name] = f"{law}, weight_var {plan.weight_var:.6g}{bias}"
-        if not is_hidden:
-            changed[name] = (
-                f"{law}, scaled to q = {_target(stack, plan, i):.4g} on the batch"
-                + ", bias 0" * bool(layer.bias)
-            )
     places = defaultdict(list)
     for i, name in enumerate(stack.names):
         places[name].append(i)
@@ -75,9 +65,8 @@ def write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Gene
     adapter.write({key: value for name in places for key, value in write(name).items()})
     measured = [i for i in range(len(kernels)) if i not in stack.hidden]
     if (bias_for_batch := _first_bias(adapter, stack, rng)) is not None:
-        biases[0], first = bias_for_batch, stack.names[0]
-        changed[first] = changed[first].replace("bias 0", "bias centred on it")
-        adapter.write(write(first))
+        biases[0] = bias_for_batch
+        adapter.write(write(stack.names[0]))
     for i in measured:
         scale = math.sqrt(_target(stack, plan, i) / _measure(adapter, stack, [i])[0])
         kernels[i], biases[i] = scale * kernels[i], scale * biases[i]
@@ -88,7 +77,21 @@ def write_plan(adapter: Adapter, stack: Stack, plan: "Plan", rng: np.random.Gene
                 f"Layer {stack.names[i]} was scaled to a mean square of {_target(stack, plan, i):.3g}, but "
                 f"gives {q:.3g}. Initialise in float32, and remove hooks that change its output."
             )
-    return changed
+    return {
+        name: _description(stack, plan, i, is_centred=i == 0 and bias_for_batch is not None)
+        for i, name in enumerate(stack.names)
+    }
+
+
+def _description(stack: Stack, plan: "Plan", index: int, *, is_centred: bool) -> str:
+    layer = stack.layers[index]
+    if index in stack.hidden:
+        law = "delta-orthogonal" if layer.taps and plan.weights == "orthogonal" else plan.weights
+        weights, bias = f"{law}, weight_var {plan.weight_var:.6g}", f"bias_var {plan.bias_var:.6g}"
+    else:
+        weights = f"{plan.weights}, scaled to q = {_target(stack, plan, index):.4g} on the batch"
+        bias = "bias centred on it" if is_centred else "bias 0"
+    return f"{weights}, {bias}" if layer.bias else weights
 
 
 def _first_bias(adapter: Adapter, stack: Stack, rng: np.random.Generator) -> Floats | None:
