@@ -1,6 +1,7 @@
 """Random numbers that depend only on the seed, the draw, the block and their place within it."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,7 @@ def seed_words(seed: int) -> np.ndarray:
 
 @jax.jit
 def draw_key(seed: Array, draw: Array) -> Array:
-    return jnp.stack(threefry((seed[0], seed[1]), (draw, np.uint32(0))))
+    return _unfused(lambda: jnp.stack(threefry((seed[0], seed[1]), (draw, np.uint32(0)))), (2,), np.uint32)
 
 
 class Randomness:
@@ -68,9 +69,18 @@ def _uniform(key: Array, block: Array, place: Array, shape: tuple[int, ...], dty
         steps = (high.astype(jnp.int64) << 21) + (low >> 11).astype(jnp.int64)
         return (steps * 2 + (1 - 2**53)).astype(dtype) * 2.0**-53
 
-    def draw_apart() -> Array:
-        # Fused with what follows, the cipher is one chain too long for a CPU to overlap, and a normal
-        # takes half as long again. XLA cannot fuse across a branch; this one is always taken.
-        return lax.cond(block < np.uint32(2**31), draw, partial(jnp.zeros, shape, dtype))
+    return _unfused(draw, shape, dtype)
 
-    return lax.platform_dependent(cpu=draw_apart, default=draw)
+
+def _unfused(cipher: Callable[[], Array], shape: tuple[int, ...], dtype: Any) -> Array:
+    """The cipher's result, which on a CPU is computed in a loop of its own.
+
+    Fused with what follows, it is one chain too long for a CPU to overlap, and a normal takes half as long
+    again. Where it is constant along the fused loop, LLVM's vectoriser also takes time exponential in its
+    rounds. XLA cannot fuse across a branch, and the barrier hides that this one is always taken.
+    """
+
+    def behind_a_branch() -> Array:
+        return lax.cond(lax.optimization_barrier(np.True_), cipher, partial(jnp.zeros, shape, dtype))
+
+    return lax.platform_dependent(cpu=behind_a_branch, default=cipher)

@@ -4,7 +4,6 @@ import socket
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 import sharded_job
@@ -38,11 +37,6 @@ def assert_same_samples(shared, alone):
         np.testing.assert_allclose(shared[name], alone[name], rtol=1e-5, atol=1e-5, err_msg=name)
 
 
-@pytest.mark.xfail(
-    jax.__version_info__ >= (0, 12),
-    reason="The sharded spectrum sampler never finishes compiling.",
-    run=False,
-)
 def test_four_devices_give_the_samples_of_one(alone, tmp_path):
     [shared] = run_jobs(tmp_path, [4])
     assert shared["devices"].tolist() == ["4 cpu devices"] * 3
