@@ -34,7 +34,7 @@ class Cell(NamedTuple):
         return cls._make([*data[:count], data[count:].reshape(-1, 2)])
 
 
-def measure_cell(batches: Iterable[Draws], depth: int, dtype: str) -> Cell:
+def measure_cell(batches: Iterable[Draws], depth: int, width: int, dtype: str) -> Cell:
     q, c, counts, log_q, rates, ceiling = RunningMean(()), RunningMean(()), np.zeros(4), [], [], -np.inf
     blocks = depth - depth // 2
     for batch in batches:
@@ -50,7 +50,8 @@ def measure_cell(batches: Iterable[Draws], depth: int, dtype: str) -> Cell:
         ceiling = (batch["ceiling"] / blocks).max(where=np.isnan(rates[-1]), initial=ceiling)
     last = np.concatenate(log_q)
     q_stderr = np.maximum(q.stderr, tail_stderr(np.where(np.isnan(last), -np.inf, last)))
-    c_stderr = cosine_stderr(float(c.mean), float(c.stderr), len(last), rounding_floor(dtype, depth))
+    floor = rounding_floor(dtype, [width] * (depth + 1))
+    c_stderr = cosine_stderr(float(c.mean), float(c.stderr), len(last), floor)
     return Cell._make(
         [float(q.mean), q_stderr, float(c.mean), c_stderr, *counts, ceiling, np.concatenate(rates)]
     )

@@ -185,7 +185,8 @@ def simulate_phase_diagram(
         def cell(number: int) -> Cell:
             if number in kept.finished:
                 return Cell.unflatten(kept.load(number))
-            measured = measure_cell(islice(batches, -(-draws // schedule.batch_size)), depth, options.dtype)
+            own_batches = islice(batches, -(-draws // schedule.batch_size))
+            measured = measure_cell(own_batches, depth, width, options.dtype)
             kept.store(number, measured.flatten())
             return measured
 

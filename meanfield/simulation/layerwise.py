@@ -161,7 +161,7 @@ def simulate(
         **fields,
         kernel=kernel.mean,
         kernel_stderr=_kernel_stderr(kernel, fields["log_q"][:, -1]),
-        one_minus_c_floor=rounding_floor(used, net.depth),
+        one_minus_c_floor=rounding_floor(used, net.widths),
         method=options.method,
         dtype=used,
         device=options.device_name,

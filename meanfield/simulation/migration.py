@@ -44,7 +44,7 @@ def upgrade_cell(form: Form, settings: dict[str, Any], data: Floats) -> Floats |
         return None
     if survey(form).overflows_early if overflowed else rests_on_few_draws(q, q_stderr, draws):
         return None
-    c_stderr = cosine_stderr(c, c_stderr, draws, rounding_floor(dtype, depth))
+    c_stderr = cosine_stderr(c, c_stderr, draws, rounding_floor(dtype, [settings["width"]] * (depth + 1)))
     means = [np.nan] * 4 if overflowed else [q, q_stderr, c, c_stderr]
     return Cell._make([*means, 0, overflowed, 0, draws * (dtype == "float64"), -np.inf, rates]).flatten()
 

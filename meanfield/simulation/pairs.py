@@ -1,7 +1,7 @@
 """Which of the measured cosines can be believed, once two vectors have come within rounding of each other."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -27,9 +27,13 @@ _SKETCHES = 4  # random projections that stand in for the data's features
 _LARGEST_STEP = 1e4  # in a log: no result depends on more, and sums of these stay finite
 
 
-def rounding_floor(dtype: str, depth: int) -> float:
-    """Each block adds a few eps² to 1 - c, and at worst nothing contracts it."""
-    return 1000 * (depth + 1) * float(np.finfo(dtype).eps) ** 2
+def rounding_floor(dtype: str, widths: Sequence[int]) -> float:
+    """The least 1 - c that is right to about 1%, if nothing contracts the layers' rounding errors.
+
+    Each layer's error adds a few eps² to 1 - c. Its chance overlap with the difference itself adds
+    about eps · √((1 - c) / width) more, which is the larger part in a narrow layer.
+    """
+    return float(np.maximum(1000, 4e5 / np.array(widths)).sum() * float(np.finfo(dtype).eps) ** 2)
 
 
 class _Tie(IntEnum):
@@ -50,7 +54,7 @@ class Pairs:
         self, distance: Floats, log_q: Floats, log_gain: Floats | None, dtype: str
     ) -> tuple[Floats, Mask, Mask]:
         """1 - c with its exact zeros put in, where it is unresolved, and where c is. All [draws, layers]."""
-        floor = rounding_floor(dtype, self._net.depth)
+        floor = rounding_floor(dtype, self._net.widths)
         is_low, has_twins = distance < floor, self._closest < floor
         if not is_low.any() and not has_twins:
             return distance, is_low, is_low

@@ -85,7 +85,20 @@ def test_the_floor_separates_resolved_from_unresolved(method):
         single, double = (mf.simulate(net, **settings, dtype=dtype) for dtype in ("float32", "float64"))
     resolved = ~np.isnan(single.one_minus_c)
     assert abs(single.one_minus_c / double.one_minus_c - 1)[resolved].max() < 0.01
-    assert single.one_minus_c_floor < single.one_minus_c[resolved].min() < 1e-8  # inner products stop at 1e-7
+    assert single.one_minus_c_floor < single.one_minus_c[resolved].min() < 2e-8  # inner products stop at 1e-7
     assert not resolved[:, -1].any()
     np.testing.assert_allclose(single.c, double.c, atol=1e-5)
-    assert double.one_minus_c_floor < 1e-26
+    assert double.one_minus_c_floor < 1e-25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("width", [2, 4, 16])
+def test_a_narrow_stack_is_resolved_just_above_the_floor(width):
+    net = mf.mlp("tanh", depth=5, width=width, weight_var=30)
+    settings = {"one_minus_c0": 1e-7, "draws": 2048, "method": "weights", "gradients": False}
+    with pytest.warns(mf.NoAnswerWarning):
+        single, double = (mf.simulate(net, **settings, dtype=dtype) for dtype in ("float32", "float64"))
+    errors = abs(single.one_minus_c / double.one_minus_c - 1)
+    errors = errors[(single.one_minus_c < 10 * single.one_minus_c_floor) & ~np.isnan(errors)]
+    assert len(errors) > 100
+    assert np.quantile(errors, 0.99) < 0.01

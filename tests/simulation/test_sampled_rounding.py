@@ -69,13 +69,7 @@ def test_saturated_tanh_is_not_dead():
 @pytest.mark.parametrize(
     ("act", "name"),
     [
-        pytest.param(
-            "tanh",
-            "tanh",
-            marks=pytest.mark.xfail(
-                jax.__version_info__ >= (0, 12), reason="One 1 - c is over 2% off.", raises=AssertionError
-            ),
-        ),
+        ("tanh", "tanh"),
         pytest.param(jnp.tanh, "tanh", marks=slow),
         pytest.param(lambda x: 1 / (1 + jnp.exp(-x)), "sigmoid", marks=slow),
         pytest.param("relu(x)^2", "relu^2", marks=slow),
