@@ -1,11 +1,15 @@
 """How often `compare` rejects a right theory, and accepts a wrong one, on random networks of every family."""
 
 import argparse
+import sys
 import warnings
 from collections import Counter, defaultdict
-from dataclasses import replace
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import jax
+from controls import scaled
 from random_networks import random_case
 
 import meanfield as mf
@@ -16,26 +20,16 @@ SEEDS = 3
 VERDICTS = ("agrees", "inconclusive", "disagrees")
 
 
-def changed(block, *, factor=1.0, bias_var=0.0):
-    def layer(old):
-        if isinstance(old, mf.Residual):
-            return mf.Residual(*map(layer, old.branch), scale=old.scale)
-        if isinstance(old, mf.Attention):
-            return replace(old, qk_var=factor * old.qk_var, vo_var=factor * old.vo_var)
-        if isinstance(old, mf.Dense):
-            variances = {"weight_var": factor * old.weight_var, "bias_var": old.bias_var + bias_var}
-            return mf.Dense(**variances, width=old.width, weights=old.weights)
-        return old
-
-    return tuple(map(layer, block))
+def with_dropout(net):
+    return mf.Network([(*block, mf.Dropout(0.1)) for block in net.blocks], width=net.width, tokens=net.tokens)
 
 
 MISTAKES = {
-    "weight variances 10% up": lambda block: changed(block, factor=1.1),
-    "weight variances 10% down": lambda block: changed(block, factor=0.9),
-    "weight variances 50% up": lambda block: changed(block, factor=1.5),
-    "bias variances 0.2 up": lambda block: changed(block, bias_var=0.2),
-    "10% dropout after each block": lambda block: (*block, mf.Dropout(0.1)),
+    "weight variances 10% up": lambda net: scaled(net, 1.1),
+    "weight variances 10% down": lambda net: scaled(net, 0.9),
+    "weight variances 50% up": lambda net: scaled(net, 1.5),
+    "bias variances 0.2 up": lambda net: scaled(net, 1, more_bias_var=0.2),
+    "10% dropout after each block": with_dropout,
 }
 
 
@@ -44,8 +38,7 @@ def judge(number):
     family, net, start = random_case(number)
     right, theories = mf.propagate(net, **start), {}
     for name, mistake in MISTAKES.items():
-        wrong = mf.Network([mistake(block) for block in net.blocks], width=net.width, tokens=net.tokens)
-        theory = mf.propagate(wrong, **start)
+        theory = mf.propagate(mistake(net), **start)
         if any(
             (abs(getattr(theory, field) - getattr(right, field)) > 1e-3).any()
             for field in ("log_q", "one_minus_c", "log_grad_gain")

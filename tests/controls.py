@@ -6,8 +6,8 @@ import meanfield as mf
 from meanfield.theory.propagation import propagate_from
 
 
-def scaled(net, factor):
-    """The network with every weight variance times `factor`."""
+def scaled(net, factor, more_bias_var=0):
+    """The network with every weight variance times `factor`, and `more_bias_var` added to every bias's."""
 
     def layer(old):
         if isinstance(old, mf.Residual):
@@ -15,8 +15,8 @@ def scaled(net, factor):
         if isinstance(old, mf.Attention):
             return replace(old, qk_var=factor * old.qk_var, vo_var=factor * old.vo_var)
         if isinstance(old, mf.Dense):
-            kept = {"bias_var": old.bias_var, "width": old.width, "weights": old.weights}
-            return mf.Dense(weight_var=factor * old.weight_var, **kept)
+            variances = {"weight_var": factor * old.weight_var, "bias_var": old.bias_var + more_bias_var}
+            return mf.Dense(**variances, width=old.width, weights=old.weights)
         return old
 
     return mf.Network([tuple(map(layer, block)) for block in net.blocks], width=net.width, tokens=net.tokens)

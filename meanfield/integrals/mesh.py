@@ -57,6 +57,13 @@ def panel_around(edges: Floats, x: Floats) -> tuple[Floats, Floats]:
     return padded[index], padded[index + 1]
 
 
+def narrowest_panels(edges: Floats) -> tuple[Floats, Floats]:
+    """The middles and widths of the panels that are narrower than their neighbours."""
+    width, middle = np.diff(edges, prepend=-np.inf, append=np.inf), (edges[:-1] + edges[1:]) / 2
+    is_narrowest = (width[1:-1] < width[:-2]) & (width[1:-1] <= width[2:])
+    return middle[is_narrowest], width[1:-1][is_narrowest]
+
+
 def _points(low: Floats, high: Floats) -> Floats:
     """Chebyshev points of each panel. The ends lie just inside, so that a jump on an edge is not seen."""
     x = low[:, None] + (high - low)[:, None] * (chebyshev_fit(_NODES, with_ends=True)[0] + 1) / 2
@@ -132,9 +139,8 @@ class Mesher:
 
         Each is where the function leaves the line from its left for the line from its right.
         """
-        width, middle = np.diff(edges, prepend=-np.inf, append=np.inf), (edges[:-1] + edges[1:]) / 2
-        is_corner = (width[1:-1] < width[:-2]) & (width[1:-1] <= width[2:])
-        middle, step = middle[is_corner], 4 * width[1:-1][is_corner]
+        middle, width = narrowest_panels(edges)
+        step = 4 * width
         below, above = panel_around(known, middle)
         is_corner = (step < _CORNER * abs(middle)) & (np.minimum(middle - below, above - middle) > step)
         middle, step = middle[is_corner], step[is_corner]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.polynomial import chebyshev
 
 from meanfield.checks import Floats
+from meanfield.integrals.mesh import narrowest_panels
 from meanfield.integrals.moments import Moments, target_error
 from meanfield.integrals.shape import Shape
 from meanfield.interpolation import chebyshev_fit
@@ -45,12 +46,11 @@ def _meetings(edges: Floats, kinks: Floats) -> tuple[Floats, Floats, Floats]:
 
     It does where both inputs are at a kink, and within its own width of where they are at a narrow feature.
     """
-    width, middle = np.diff(edges, prepend=-np.inf, append=np.inf), (edges[:-1] + edges[1:]) / 2
-    is_narrow = (width[1:-1] < width[:-2]) & (width[1:-1] <= width[2:])
-    is_narrow &= width[1:-1] < _NARROW * np.minimum(abs(middle), 1)
-    chosen = np.flatnonzero(is_narrow)[np.argsort(width[1:-1][is_narrow])[:_MAX_FEATURES]]
+    middle, width = narrowest_panels(edges)
+    is_narrow = width < _NARROW * np.minimum(abs(middle), 1)
+    chosen = np.flatnonzero(is_narrow)[np.argsort(width[is_narrow])[:_MAX_FEATURES]]
     rungs = _NARROW * 4.0 ** -np.arange(12)
-    offsets = mirrored([0, *rungs[rungs > width[1:-1][chosen].min(initial=np.inf) / 4]])
+    offsets = mirrored([0, *rungs[rungs > width[chosen].min(initial=np.inf) / 4]])
     places = np.union1d(kinks, middle[chosen])
     grids = np.meshgrid(places, places, [0.0]), np.meshgrid(middle[chosen], middle[chosen], offsets)
     first, second, offset = np.hstack([np.reshape(grid, (3, -1)) for grid in grids])
