@@ -194,7 +194,7 @@ def test_tokens_that_collapse():
         samples = mf.simulate(net, draws=16)
     distance = samples.one_minus_token_c
     assert np.isnan(distance[:, -1]).all()
-    assert samples.one_minus_c_floor < np.nanmin(distance) < 1e-15
+    assert samples.one_minus_c_floor < np.nanmin(distance) < 1e-12  # float32 stops at 1e-8
     np.testing.assert_allclose(samples.token_c[:, -1], 1, atol=1e-15)
     assert np.isfinite(samples.one_minus_c).all()
     assert not mf.simulate(net, token_c0=1, draws=16).one_minus_token_c.any()
