@@ -34,6 +34,21 @@ def _like(values: Floats, tensor: Tensor) -> Tensor:
     )
 
 
+@contextmanager
+def _differentiating() -> Iterator[None]:
+    """The model has already run without gradients, so a failure here comes from taking them."""
+    try:
+        with torch.enable_grad():
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise InputError(
+            f"torch cannot take gradients through model ({str(error)[:300]}). Make the model outside "
+            "torch.inference_mode, and turn off any cache that it overwrites, as with use_cache=False."
+        ) from error
+
+
 class TorchAdapter(Adapter):
     def __init__(self, model: nn.Module, batch: Arguments, seed: int) -> None:
         # Hooks never reach the inside of a compiled module, and its wrapper shares the original's layers.
@@ -175,7 +190,7 @@ class TorchAdapter(Adapter):
 
         with (
             borrowed(self._inner, self._arguments, self._seed),
-            torch.set_grad_enabled(cotangent is not None),
+            torch.no_grad() if cotangent is None else _differentiating(),
         ):
             for path, module in self._inner.named_modules():
                 if (path or ROOT) in names:

@@ -1,19 +1,20 @@
 """Running a torch model and putting everything back afterwards."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from meanfield.frameworks.snapshots import Snapshot, attempt_all
 
 # These keep statistics that are meaningless until they have trained: BatchNorm, and the old spectral_norm.
 _STATISTICS = ("running_mean", "weight_u")
-# What a forward pass writes to is small, such as a scale or a codebook. A huge model must not be held twice.
+# A huge model must not be held twice, so past this its tensors are copied only when torch is about to write.
 MAX_KEPT_BYTES = 2**31
 
 
@@ -24,22 +25,56 @@ def unchanged(*roots: Any) -> Iterator[None]:
     for leaf in snapshot.leaves:
         if type(leaf) is torch.Generator:
             steps.append(partial(leaf.set_state, leaf.get_state()))
-        elif type(leaf) in (Tensor, nn.Parameter) and leaf.layout == torch.strided and not leaf.is_nested:
-            storage = leaf.untyped_storage()
-            storages[leaf.device, storage.data_ptr()] = storage
+        elif _is_plain(leaf):
+            storages[_address(leaf.untyped_storage())] = leaf.untyped_storage()
             if leaf.is_leaf:
                 steps.append(partial(_reattach, leaf, leaf.data, leaf.requires_grad, leaf.grad))
     room = MAX_KEPT_BYTES
     for storage in sorted(storages.values(), key=len):
-        if storage.data_ptr() and (room := room - len(storage)) >= 0:
-            # Writes through `.data` leave no mark, and only as integers does NaN equal itself.
-            dtype = torch.uint8 if len(storage) % 8 else torch.int64
-            words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-            steps.append(partial(_rewrite, words, words.to("cpu", copy=True)))
+        if (room := room - len(storage)) >= 0:
+            steps.append(_restorer(storages.pop(_address(storage))))
     try:
-        yield
+        with _CopyBeforeWrite(storages, steps) if storages else nullcontext():
+            yield
     finally:
         attempt_all([*steps, snapshot.restore])
+
+
+class _CopyBeforeWrite(TorchDispatchMode):
+    """Adds a step that restores each of these storages, just before an operator first writes to it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, storages: dict[Any, UntypedStorage], steps: list[Any]) -> None:
+        super().__init__()
+        self._storages, self._steps = storages, steps
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for place, argument in enumerate(func._schema.arguments if hasattr(func, "_schema") else ()):
+            if argument.alias_info and argument.alias_info.is_write:
+                given = args[place] if place < len(args) else kwargs.get(argument.name)
+                for tensor in filter(_is_plain, given if isinstance(given, list | tuple) else [given]):
+                    if (address := _address(tensor.untyped_storage())) in self._storages:
+                        self._steps.append(_restorer(self._storages.pop(address)))
+        return func(*args, **kwargs)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_nested
+
+
+def _address(storage: UntypedStorage) -> tuple[torch.device, int]:
+    return storage.device, storage.data_ptr()
+
+
+def _restorer(storage: UntypedStorage) -> Callable[[], None]:
+    if not storage.data_ptr():  # empty, or on the meta device
+        return lambda: None
+    # Writes through `.data` leave no mark, and only as integers does NaN equal itself.
+    dtype = torch.uint8 if len(storage) % 8 else torch.int64
+    words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+    return partial(_rewrite, words, words.to("cpu", copy=True))
 
 
 def _reattach(tensor: Tensor, data: Tensor, requires_grad: bool, grad: Tensor | None) -> None:

@@ -15,7 +15,7 @@ from torch import nn
 from torch_models import noise, stack
 
 import meanfield as mf
-from meanfield.frameworks import snapshots
+from meanfield.frameworks import snapshots, torch_state
 
 BATCH = noise(16, 20)
 
@@ -82,10 +82,43 @@ class Busy(nn.Module):
         return self.body(x)
 
 
-def test_a_probe_leaves_no_trace():
+@pytest.mark.parametrize("copied_at_first", [torch_state.MAX_KEPT_BYTES, 0])
+def test_a_probe_leaves_no_trace(copied_at_first, monkeypatch):
+    monkeypatch.setattr(torch_state, "MAX_KEPT_BYTES", copied_at_first)
     before = deep_state(model := Busy())
     assert mf.probe(model, BATCH).q == pytest.approx(mf.probe(model.body, BATCH).q)
     assert deep_state(model) == before
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.div_(2),  # as RWKV does in eval mode
+        lambda weight: weight.data[1].zero_(),
+        lambda weight: torch.mul(weight, 2, out=weight),
+        lambda weight: torch._foreach_mul_([weight], 2),
+    ],
+)
+def test_a_huge_model_is_copied_only_where_it_writes(write, monkeypatch):
+    model, copied, restorer = stack(nn.Tanh, 3), [], torch_state._restorer
+    model.register_forward_pre_hook(torch.no_grad()(lambda *_: (write(model[0].weight), None)[1]))
+    monkeypatch.setattr(torch_state, "MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(torch_state, "_restorer", lambda part: copied.append(part) or restorer(part))
+    before = deep_state(model)
+    mf.probe(model, BATCH)
+    assert deep_state(model) == before
+    assert {part.data_ptr() for part in copied if len(part)} == {model[0].weight.data_ptr()}
+
+
+def test_a_model_without_a_backward_pass_is_refused():
+    with torch.inference_mode():
+        for_inference = stack(nn.Tanh, 2)
+    overwriting = stack(lambda: nn.Sequential(nn.Sigmoid(), nn.ReLU(inplace=True)), 2)
+    for model in (for_inference, overwriting):
+        before = deep_state(model)
+        with pytest.raises(mf.InputError, match="cannot take gradients"):
+            mf.probe(model, BATCH, blocks="Linear")
+        assert deep_state(model) == before
 
 
 @pytest.mark.parametrize(("call", "run"), [("probe", 1), ("probe", 2), ("initialize", 4), ("initialize", 9)])
