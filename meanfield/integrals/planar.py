@@ -21,7 +21,7 @@ _INNER_ORDER = 16
 _SPREAD_NODES = 24
 _MAX_EDGES = 400
 _FAR_TAIL = 9
-_NARROW, _MAX_FEATURES = 0.02, 4
+_NARROW = 0.02
 _PANELS_AT_ONCE = 4000
 
 
@@ -44,15 +44,21 @@ def _scales(shape: Shape, edges: Floats) -> Floats:
 def _meetings(edges: Floats, kinks: Floats) -> tuple[Floats, Floats, Floats]:
     """Places x1 and x2, and an offset, at which the outer integrand may turn sharply.
 
-    It does where both inputs are at a kink, and within its own width of where they are at a narrow feature.
+    It does where both inputs are at a kink, and within a narrow feature's own width of where one input is at
+    that feature and the other at a kink or a feature.
     """
     middle, width = narrowest_panels(edges)
     is_narrow = width < _NARROW * np.minimum(abs(middle), 1)
-    chosen = np.flatnonzero(is_narrow)[np.argsort(width[is_narrow])[:_MAX_FEATURES]]
+    middle, width = middle[is_narrow], width[is_narrow]
     rungs = _NARROW * 4.0 ** -np.arange(12)
-    offsets = mirrored([0, *rungs[rungs > width[chosen].min(initial=np.inf) / 4]])
-    places = np.union1d(kinks, middle[chosen])
-    grids = np.meshgrid(places, places, [0.0]), np.meshgrid(middle[chosen], middle[chosen], offsets)
+    offsets = mirrored([0, *rungs[rungs > width.min(initial=np.inf) / 4]])
+    # One feature often has several narrowest panels, and the offsets from the first reach the others.
+    features = middle[np.diff(middle, prepend=-np.inf) > 8 * width]
+    grids = [
+        np.meshgrid(kinks, kinks, [0.0]),
+        np.meshgrid(features, np.union1d(kinks, features), offsets),
+        np.meshgrid(kinks, features, offsets),
+    ]
     first, second, offset = np.hstack([np.reshape(grid, (3, -1)) for grid in grids])
     return first, second, offset
 

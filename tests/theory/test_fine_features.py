@@ -6,6 +6,7 @@ import pytest
 from brute_force import BruteForce
 from pytest import approx
 from random_activations import Sample
+from scipy.stats import norm
 
 import meanfield as mf
 from meanfield import symbolic
@@ -104,3 +105,25 @@ def test_a_spread_far_below_the_mean():
     for act in ("sigmoid(x+40)", "tanh(x+15)"):
         with pytest.raises(mf.NoAnswerError, match="too nearly"):
             mf.gain(act, kind="centered")
+
+
+def relu_and_bumps_product(places, sharpness, c):
+    """E[φ(h1) φ(h2)] at q = 1. Given h1 on a bump, the mean of φ(h2) has a closed form."""
+    nodes, weights = np.polynomial.hermite.hermgauss(40)
+    x = np.add.outer(places, nodes / sharpness).ravel()
+    weights = np.tile(weights / sharpness, len(places)) * norm.pdf(x)
+    spread = np.sqrt(1 - c * c)
+    relu = c * x * norm.cdf(c * x / spread) + spread * norm.pdf(c * x / spread) if spread else x * (x > 0)
+    bumps = norm.pdf(np.subtract.outer(c * x, places), scale=np.hypot(spread, 0.5**0.5 / sharpness)).sum(1)
+    of_relu = (spread + c * (np.pi - np.arccos(c))) / (2 * np.pi)
+    return of_relu + weights @ (2 * 5 * relu + 5**2 * bumps * np.sqrt(np.pi) / sharpness)
+
+
+@pytest.mark.parametrize(
+    "places", [[0.5], pytest.param([-1.3, -0.4, 0.3, 0.5, 1.1, 1.7, 2.1], marks=pytest.mark.slow)]
+)
+def test_narrow_features_meet_a_kink_and_each_other(places):
+    act = "relu(x)" + "".join(f" + 5*exp(-(5000*(x - {place}))^2)" for place in places)
+    for c in (-0.3, 0.6):
+        expected = relu_and_bumps_product(places, 5000, c) / relu_and_bumps_product(places, 5000, 1)
+        assert mf.correlation_map(act, c, q=1, weight_var=1) == approx(expected, abs=1e-11)
