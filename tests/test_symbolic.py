@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 import sympy
-from scipy import integrate, special
+from scipy import integrate, special, stats
 from sympy import Rational
 
 import meanfield as mf
@@ -255,3 +255,36 @@ def test_docstring_examples():
     failed, attempted = doctest.testmod(symbolic)
     assert attempted
     assert not failed
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_derivatives_in_q_follow_a_moving_kink_or_jump(order):
+    tail = sympy.erfc(1 / sympy.sqrt(2 * q)) / 2
+    beyond_one = q * tail + sympy.sqrt(q / (2 * sympy.pi)) * sympy.exp(-1 / (2 * q))
+    for ours, exact in [
+        (symbolic.chi("hard_tanh"), 1 - 2 * tail),
+        (symbolic.variance_map("x*(x>1)"), beyond_one),
+    ]:
+        found, expected = (e.diff(q, order).subs({q: 2, weight_var: 1}).evalf() for e in (ours, exact))
+        assert float(found) == pytest.approx(float(expected), rel=1e-12)
+
+
+@pytest.mark.parametrize(("act", "slope_product"), [("(x>0.5)", "density"), ("hard_tanh", "box")])
+def test_the_derivative_in_c_is_the_mean_product_of_slopes(act, slope_product):
+    """Price's theorem, at q = 1."""
+    pair = stats.multivariate_normal(cov=[[1, 0.4], [0.4, 1]])
+    if slope_product == "density":
+        expected = pair.pdf([0.5, 0.5])
+    else:
+        expected = integrate.dblquad(lambda u, v: pair.pdf([u, v]), -1, 1, -1, 1)[0]
+    covariance = symbolic.correlation_map(act) * symbolic.variance_map(act)
+    found = covariance.diff(c).subs({q: 1, c: 0.4, weight_var: 1, bias_var: 0}).evalf()
+    assert float(found) == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_derivative_that_would_be_wrong_is_refused():
+    chi = symbolic.chi("hard_tanh")
+    with pytest.raises(mf.NoAnswerError, match="Differentiate first"):
+        chi.subs(q, bias_var**2).diff(bias_var)
+    with pytest.raises(mf.NoAnswerError, match="cancels"):
+        chi.diff(q).subs({q: 0.01, weight_var: 1}).evalf()

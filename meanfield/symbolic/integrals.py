@@ -16,9 +16,10 @@ from meanfield.activations.primitives import Tree
 from meanfield.activations.rewriting import stabilise
 from meanfield.activations.trees import X, compile_tree, differentiate, linear_form, switches
 from meanfield.checks import Floats
-from meanfield.errors import NoAnswerError
+from meanfield.errors import InputError, NoAnswerError
 from meanfield.quadrature import mirrored
 from meanfield.roots import ladders, sign_changes
+from meanfield.symbolic.derivatives import differentiate_with_cuts, has_moving_cuts
 from meanfield.symbolic.moments import Moments, c, q, x
 
 _TOLERANCE = 1e-10
@@ -47,6 +48,11 @@ class GaussianIntegral(sympy.Integral):
     def _eval_subs(self, old: Expr, new: Expr) -> Any:
         """A float stands for its exact value: rounding √q would spoil a difference such as q - F/S."""
         return self._subs(old, sympy.Rational(new)) if new.is_Float else super()._eval_subs(old, new)
+
+    def _eval_derivative(self, variable: Expr) -> Any:
+        if variable in self.variables or not has_moving_cuts(self.function, variable):
+            return super()._eval_derivative(variable)
+        return self.func(differentiate_with_cuts(self.function, self.variables, variable), *self.limits)
 
     def _eval_evalf(self, prec: int) -> Any:
         is_whole_plane = len(self.limits) <= 2 and all(limit[1:] == (-oo, oo) for limit in self.limits)
@@ -77,7 +83,7 @@ class GaussianIntegral(sympy.Integral):
         with mpmath.workprec(prec + _GUARD_BITS[0]):
             exact_cuts = (mpmath.mpf(cut.evalf(mpmath.mp.dps)) for cut in self._exact_cuts())
             value, error = mpmath.quad(scaled, sorted([*rough.cuts, *exact_cuts]), error=True)
-            _require(error, 1)
+            _require(error + np.finfo(float).eps, min(abs(value), 1))  # a derivative's integrand may cancel
             return sympy.Float(value * size, precision=prec)
 
     def _exact_cuts(self) -> list[Expr]:
@@ -192,7 +198,10 @@ def _panels(f: Any, edges: Floats, *args: Floats, **effort: float) -> tuple[Floa
 
 @lru_cache(maxsize=64)
 def _in_float64(integral: GaussianIntegral) -> _Estimate:
-    tree = from_sympy(integral.function, dict(zip(integral.variables[::-1], _VARIABLES, strict=False)))
+    try:
+        tree = from_sympy(integral.function, dict(zip(integral.variables[::-1], _VARIABLES, strict=False)))
+    except InputError as refusal:
+        raise NoAnswerError(f"The integrand cannot be evaluated. {refusal}") from refusal
     f = _function(tree, _VARIABLES)
     lines = _cut_lines(tree, _MAX_CUTS[len(integral.limits)])
     a, b, t = lines[lines[:, 1] != 0].T
