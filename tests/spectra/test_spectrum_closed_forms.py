@@ -221,3 +221,14 @@ def test_bad_points_are_refused(x):
 def test_a_jacobian_whose_log_underflows_is_not_zero():
     with pytest.raises(mf.NoAnswerError, match="underflows"):
         mf.spectrum(mf.mlp("relu(x-1)", depth=4, width=128, weight_var=1))
+
+
+@pytest.mark.parametrize("q0", [1e-9, 1e-15, 1e-40])
+@pytest.mark.parametrize(
+    ("act", "factor", "power"),
+    [("tanh", 8, 2), ("sigmoid", 0.5, 2), ("gelu", 32 / np.pi, 1), ("hard_tanh", 0, 1)],
+)
+def test_a_nearly_linear_layer_keeps_the_digits_of_its_variance(act, factor, power, q0):
+    """The slope's square goes as 1 - 2h², 1 - h²/2, 1 + 8h / √(2π) and 1, to first order."""
+    law = mf.spectrum(stack(act, 1, 1, weights="orthogonal"), q0=q0)
+    assert law.relative_variance == approx(factor * q0**power, rel=1e-6, abs=0)

@@ -12,6 +12,7 @@ from meanfield.errors import NoAnswerError
 from meanfield.integrals.closed_forms import Rectifier
 from meanfield.integrals.gaussian import Integrals
 from meanfield.integrals.periodic import Periodic
+from meanfield.integrals.shape import Shape
 from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
 from meanfield.roots import turning_points
 
@@ -19,6 +20,7 @@ _REACH = 38.0
 _GAUSSIAN_EDGES = mirrored([0, 2, 4, 6.5, 9, 13, _REACH])
 _PANELS_AT_ONCE = 4000
 _WORST_ERROR = 1e-5
+_LEVEL = 1e-6  # a relative variance below this has lost digits to the subtraction of the mean
 _PROBES = mirrored(np.geomspace(1e-12, 1e12, 193))
 _NEAR = np.linspace(-8, 8, 1000)
 
@@ -105,4 +107,20 @@ def _integrate(tables: Integrals, sigma: Floats) -> Floats:
             "integrated, so the spectrum's variance is unknown. Measure it with simulate_spectrum."
         )
     excess = square / mean[rule.owner, None] - root
+    if (is_level := rule.integrate(excess, excess) < _LEVEL).any():
+        departure = _departure(shape, rule.nodes * sigma[rule.owner, None]) * root
+        shift = rule.integrate(departure, root)[rule.owner, None]
+        is_better = is_level[rule.owner, None] & (abs(shift) < _LEVEL)
+        excess = np.where(is_better, (departure - shift * root) / (1 + shift), excess)
     return rule.integrate(excess, excess)
+
+
+def _departure(shape: Shape, x: Floats) -> Floats:
+    """d over its value just right of 0, less 1. The series there keeps the digits of a tiny one."""
+    departure = (shape.slope(x) / shape.slope(np.array([1e-300]))) ** 2 - 1
+    if origin := shape.origin:
+        is_near = origin.covers(x)
+        rate = np.where(x[is_near] < 0, origin.left.rate, origin.right.rate) / origin.right.rate
+        bend = origin.curved(x[is_near], is_slope=True) / origin.right.rate
+        departure[is_near] = bend * (2 * rate + bend) + (rate**2 - 1)
+    return departure
