@@ -5,6 +5,7 @@ written to, as a frozen config does, or may do something else when it is.
 """
 
 import operator
+import random
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -72,11 +73,12 @@ class Snapshot:
                     waiting.append((part, steps))
         arrays = (leaf for leaf in self.leaves if type(leaf) is np.ndarray and leaf.flags.writeable)
         self._arrays = [(array, array.copy()) for array in arrays if array.nbytes <= _MAX_ARRAY_BYTES]
+        self._rewinds = [rewind for leaf in self.leaves if (rewind := _rewind(leaf))]
 
     def restore(self) -> None:
         steps = [partial(np.copyto, new, old) for new, old in self._arrays if new.tobytes() != old.tobytes()]
         steps += [partial(_refill, *table) for table in self._tables if _has_changed(*table)]
-        attempt_all([*steps, *(table.clear for table in self._empty if table)])
+        attempt_all([*steps, *self._rewinds, *(table.clear for table in self._empty if table)])
 
     def __enter__(self) -> None:
         pass
@@ -90,6 +92,15 @@ def attempt_all(steps: Iterable[Callable[[], Any]]) -> None:
     with ExitStack() as stack:
         for step in steps:
             stack.callback(step)
+
+
+def _rewind(value: Any) -> Callable[[], Any] | None:
+    """What puts a random generator back in its present state."""
+    if type(value) is np.random.Generator:
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if type(value) is np.random.RandomState:
+        return partial(value.set_state, value.get_state(legacy=False))
+    return partial(value.setstate, value.getstate()) if type(value) is random.Random else None
 
 
 def _is_users(kind: type) -> bool:

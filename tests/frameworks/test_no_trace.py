@@ -1,6 +1,7 @@
 """`probe`, and an `initialize` that fails, leave a model as it was, whatever it holds and does."""
 
 import logging
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 
@@ -148,6 +149,17 @@ def test_one_failure_in_restoring_does_not_stop_the_rest(monkeypatch):
         mf.probe(model, BATCH)
     model.kinds.remove("b")
     assert deep_state(model) == before
+
+
+def test_a_models_own_random_generators_are_rewound():
+    def generators():
+        return [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
+    model = stack(nn.Tanh, 2)
+    model.generators = generators()
+    model.register_forward_pre_hook(lambda _, x: x[0] + sum(each.random() for each in model.generators))
+    mf.probe(model, BATCH)
+    assert [each.random() for each in model.generators] == [each.random() for each in generators()]
 
 
 def test_a_cache_in_the_batch_is_left_alone():
