@@ -55,8 +55,10 @@ class Activation:
             return self(array.astype(np.float32)).astype(array.dtype)
         if array.dtype.kind not in "biuf":
             raise InputError(f"x must be real numbers, as an array or a tensor; got {array.dtype} values.")
+        # A callable without a slope is called as it is. One with a slope was compiled, and may have changed.
+        form = (self._current() if self._definition.slope else self)._definition
         with np.errstate(all="ignore"):
-            y = np.asarray(self._definition.value(array.astype(float)))
+            y = np.asarray(form.value(array.astype(float)))
         y = y.astype(array.dtype if array.dtype.kind == "f" else float)
         return y if isinstance(x, np.ndarray) else y[()] if isinstance(x, np.generic) else unwrap(y)
 

@@ -106,6 +106,8 @@ def _hint(typed: str) -> str:
             f"{typed} is a gated layer, not an activation: it multiplies two projections of its input, and "
             "so is no function of one unit. Measure a model that has it with probe."
         )
+    if typed == "rrelu":
+        raise InputError("rrelu draws its slopes at random. In eval mode it is 'leaky_relu(x, 11/48)'.")
     slips = [name for name in (*CATALOGUE, *FUNCTIONS) if _is_slip(typed, squash(name))]
     return suggestion(typed[:100], slips)
 

@@ -32,6 +32,7 @@ _CORNER = 1e-7  # of x: across so short a panel, a smooth function is straight t
 _FARTHEST_CANCELLING_TAIL = 2.0**10  # beyond, the noise is as large as the features that would be lost
 _START = mirrored(np.concatenate([np.arange(0, 8, 0.25), 2.0 ** np.arange(3, 61)]))
 _MAX_PENDING = 4096
+_LEAST_SIZE = 1e-200  # the digits that a narrow peak's flanks lose to underflow are no roughness
 _TINY = 1e-45  # stands for 0; much smaller, and its powers would underflow
 
 
@@ -80,7 +81,7 @@ class Mesher:
         self.x = _points(_START[:-1], _START[1:])
         self.y = function(self.x)
         sizes = np.median(np.nan_to_num(abs(self.y), posinf=0), axis=1).reshape(2, -1)
-        sizes = np.maximum.accumulate(np.maximum(sizes[0, ::-1], sizes[1]))
+        sizes = np.maximum.accumulate(np.maximum(sizes[0, ::-1], sizes[1]).clip(_LEAST_SIZE))
         self._envelope = np.maximum(sizes, sizes[np.searchsorted(_START[len(_START) // 2 :], reach) - 1])
 
     def size(self, x: Floats) -> Floats:

@@ -100,6 +100,7 @@ def test_simulation_needs_a_jax_form():
         ("1e300*abs(x)", {}, "Rescale"),
         ("1e-200*tanh(x)", {}, "Rescale"),
         ("SwiGLU", {}, "gated"),
+        ("RReLU", {}, "at random"),
         (3, {}, "must be a name"),
         ("tanh", {"slope": 1}, "no parameter 'slope'"),
         ("leaky_relu", {"slope": np.nan}, "slope must be finite"),

@@ -129,3 +129,12 @@ def test_a_jax_callable_needs_no_cpu_backend():
 def test_a_numerical_slope_follows_the_function_s_own_scale(function, formula, q):
     found = mf.activation(lambda x: function(np.asarray(x))).slope_moment(q)
     assert found == approx(mf.activation(formula).slope_moment(q), rel=1e-8, abs=0)
+
+
+def test_a_changed_jax_callable_gives_new_values_on_every_kind_of_array():
+    setting = {"leak": 0.1}
+    act = mf.activation(lambda x: setting["leak"] * x + jnp.tanh(x))
+    shaped = mf.shape_activation(act, depth=20)
+    setting["leak"] = 0.5
+    assert act(1.0) == approx(0.5 + np.tanh(1), rel=1e-14)
+    assert shaped(np.ones(1)) == approx(np.asarray(shaped(jnp.ones(1))), rel=1e-4)

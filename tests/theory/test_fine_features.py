@@ -127,3 +127,7 @@ def test_narrow_features_meet_a_kink_and_each_other(places):
     for c in (-0.3, 0.6):
         expected = relu_and_bumps_product(places, 5000, c) / relu_and_bumps_product(places, 5000, 1)
         assert mf.correlation_map(act, c, q=1, weight_var=1) == approx(expected, abs=1e-11)
+
+
+def test_a_narrow_peak_with_nothing_around_it():
+    assert mf.activation("exp(-1e5*x^2)").second_moment(1) == approx((1 + 4e5) ** -0.5, rel=1e-10)
