@@ -12,14 +12,15 @@ from meanfield.quadrature import Panels, mirrored
 from meanfield.roots import Function
 
 FAR = 2.0**60
+_DENSE_TO = 8
 
 # Where a mesh is held against its function, to catch a feature that fell between its nodes. They lie off
 # round numbers, where a function may have a stray value or a hole.
 WITNESSES = (1 + np.pi * 1e-6) * mirrored(
     np.concatenate([
         np.geomspace(1e-24, 0.1, 4000),
-        np.arange(0.1, 8, 2.5e-4),
-        np.geomspace(8, 1e3, 10_000),
+        np.arange(0.1, _DENSE_TO, 2.5e-4),
+        np.geomspace(_DENSE_TO, 1e3, 10_000),
         np.geomspace(1e3, FAR, 1000),
     ])
 )  # fmt: skip
@@ -27,6 +28,7 @@ WITNESSES = (1 + np.pi * 1e-6) * mirrored(
 _NODES = 21
 _SEARCHES = 6
 _FINDS_AT_ONCE = 64
+_MOST_FINDS = 32
 _SLIVER = 1e-12  # of x: bisection gets this far only towards a jump, a kink or a singularity
 _CORNER = 1e-7  # of x: across so short a panel, a smooth function is straight to rounding error
 _FARTHEST_CANCELLING_TAIL = 2.0**10  # beyond, the noise is as large as the features that would be lost
@@ -172,15 +174,20 @@ class Mesher:
 
     def mesh(self, known_kinks: tuple[float, ...], witnesses: Floats) -> Mesh:
         """Each witness that the mesh fails becomes an edge of the next, from which its feature is seen."""
-        fixed, values = np.union1d(known_kinks, [0.0]), self.function(witnesses)
+        found, values, reach = np.empty(0), self.function(witnesses), np.inf
         for _ in range(_SEARCHES):
-            mesh = self._mesh_through(fixed, known_kinks)
+            mesh = self._mesh_through(np.unique([*known_kinks, 0.0, *found]), known_kinks)
             if not len(missed := self._missed(mesh, witnesses, values)):
-                return mesh
-            fixed = np.union1d(fixed, missed[:_FINDS_AT_ONCE])
-        reach = abs(missed[0])
+                break
+            found = np.append(found, missed[:_FINDS_AT_ONCE])
+        else:
+            reach = abs(missed[0])
+        if len(found) > _MOST_FINDS:  # a comb goes on where the witnesses are too sparse to see its teeth
+            reach = min(reach, np.sort(abs(found))[_MOST_FINDS // 2], _DENSE_TO)
+        if reach == np.inf:
+            return mesh
         edges, kinks, singular = (x[abs(x) < reach] for x in (mesh.edges, mesh.kinks, mesh.singular))
-        return Mesh(edges, kinks, (None, None), reach, singular)
+        return Mesh(edges, kinks, (None, None), min(reach, mesh.resolved_to), singular)
 
     def _mesh_through(self, fixed: Floats, known_kinks: tuple[float, ...]) -> Mesh:
         (left, left_end), (right, right_end) = self._tail(-1), self._tail(1)

@@ -6,6 +6,7 @@ import pytest
 from brute_force import BruteForce
 from pytest import approx
 from random_activations import Sample
+from scipy.special import i0e
 from scipy.stats import norm
 
 import meanfield as mf
@@ -131,3 +132,13 @@ def test_narrow_features_meet_a_kink_and_each_other(places):
 
 def test_a_narrow_peak_with_nothing_around_it():
     assert mf.activation("exp(-1e5*x^2)").second_moment(1) == approx((1 + 4e5) ** -0.5, rel=1e-10)
+
+
+def test_an_endless_comb_has_no_answer_beyond_the_teeth_that_were_found():
+    act, peak = mf.activation("1 + exp(-(1e5*sin(20*x))^2)"), 1e10
+    with pytest.warns(mf.NoAnswerWarning):
+        near, far = act.second_moment([0.02, 25])
+    # Over a whole period, the mean of exp(-k sin²) is i0e(k / 2). The first harmonic adds the rest.
+    harmonic = 2 * np.exp(-(40**2) * 0.02 / 2)
+    assert near == approx(1 + (2 * i0e(peak / 2) + i0e(peak)) * (1 + harmonic), abs=1e-12)
+    assert np.isnan(far)
