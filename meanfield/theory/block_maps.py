@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from scipy.optimize.elementwise import find_root
@@ -88,7 +88,8 @@ class BlockMaps:
                 "its limit. Follow a finite stack with propagate or simulate."
             ) from None
         self._has_mean = bool(np.nan_to_num(level.angle).any())
-        self._remembers_mean = not np.array_equal(level.angle, tilted.angle, equal_nan=True)
+        self.is_residual = all(isinstance(layer, Residual) for layer in self._block)
+        self.remembers_mean = self._has_mean and not np.array_equal(level.angle, tilted.angle, equal_nan=True)
 
     def apply(self, cells: Indices, log_q: Floats, angle: Floats, distance: Floats | None = None) -> Output:
         paired = np.arange(0 if distance is None else len(cells))
@@ -101,13 +102,27 @@ class BlockMaps:
             out.log_q, angle, out.distance, log_gain(record) + np.zeros(len(cells)), out.is_gaussian
         )
 
+    def amplified(self, cells: Indices, log_q: Floats, share: float) -> "BlockMaps":
+        """Residual blocks whose branches, in these cells, are scaled alike until they add this share to q."""
+        maps = copy.copy(self)
+        maps._block = _combine([self._block], lambda numbers: numbers[0].copy())
+        factor = np.exp(log_q / 2)
+        for _ in range(3 if len(cells) else 0):
+            for layer in maps._block:
+                scale = cast(Residual, layer).scale * np.ones(self.size)
+                scale[cells] *= factor
+                object.__setattr__(layer, "scale", scale)
+            growth = maps.apply(cells, log_q, 0 * log_q).log_q - log_q
+            factor = np.sqrt(share / np.maximum(np.expm1(growth), 1e-13))
+        return maps
+
     def steady_angle(self, cells: Indices, log_q: Floats) -> Floats:
         """The mean across units that the block reproduces at this variance."""
         zero = np.zeros(len(cells))
         if not self._has_mean:
             return zero
         first = self.apply(cells, log_q, zero).angle
-        if not self._remembers_mean:
+        if not self.remembers_mean:
             return first
         end = np.where(first < 0, -1, 1) * (np.pi / 2 - 1e-9)
         found = find_root(

@@ -1,87 +1,33 @@
 """The limit of a stack that repeats any block.
 
-A block has no tables of its own, so its variance map is scanned for the first root, and slopes are
-differences. Where q runs off, the correlation is solved at three large scales and extrapolated.
+Where q runs off, the correlation is solved at several large scales and extrapolated.
 """
 
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from scipy.optimize.elementwise import find_minimum, find_root
+from scipy.optimize.elementwise import find_root
 
 from meanfield.checks import Floats
 from meanfield.errors import InputError
-from meanfield.quadrature import Indices, mirrored
+from meanfield.quadrature import Indices
 from meanfield.theory.block_maps import BlockMaker, BlockMaps, group_cells
+from meanfield.theory.block_variance import FAR, settle, variance_slope, without_noise
 from meanfield.theory.boundary import Ending, bisect, has_order_ended
 from meanfield.theory.critical_line import Flags
 from meanfield.theory.phases import CRITICAL_BAND, Limit, depth_scale, report_lost
 
 MAX_BLOCK_CELLS = 250_000
 
-_FAR = 150.0
-_SCAN = mirrored([*np.arange(0, 8, 0.4), 8, 9, 10, 12, 14, 17, 20, 24, 30, 45, 72, _FAR])
+_SCALES, _FURTHER_OUT = (8.0, 11.0, 14.0, 17.0), 55  # in log q
 _SPREAD_OUT = np.array([[-4.0], [0], [4]])
 _CELLS_AT_ONCE = 2048
-_TRUE_STEPS = 200
-_RUNAWAY = 30.0  # a growth in log q after which moments that overflow can only mean divergence
+_AGREEMENT = 3e-4  # between two extrapolations of c, of which the later is several times better
 _LEAST_SLOPE = 1e-5  # a smaller one is lost in the differences, though still right as a number near 0
 # The boundary is first sought among these weight variances, and then further out in longer strides.
 _USUAL_WEIGHTS = 2.0 ** np.arange(-10, 11)
 _FURTHER = 2.0 ** np.array([*range(12, 40, 2), *range(40, 330, 20)])
-_DERIVATIVE = np.array([-1, 9, -45, 45, -9, 1]) / 60, np.array([-3, -2, -1, 1, 2, 3])[:, None]
-
-
-def _without_noise(growth: Floats, y: Floats) -> Floats:
-    return np.where(abs(growth) <= 1e-15 * (4 + 2 * abs(y)), 0, growth)
-
-
-def _settle(maps: BlockMaps, start: Floats) -> Floats:
-    """log q*, or ±inf."""
-    cells, y = np.arange(maps.size), np.clip(start, -_FAR, _FAR)
-    growth = _without_noise(maps.growth(cells, _SCAN[:, None]), _SCAN[:, None])
-    # Where the map falls, a step can jump over fixed points, so the first ones are taken for real.
-    falls = (np.diff(growth + _SCAN[:, None], axis=0) < -1e-9).any(axis=0)
-    jumping = cells[falls & ((np.diff(growth > 0, axis=0) & ~np.isnan(growth[1:])).sum(axis=0) > 1)]
-    for _ in range(_TRUE_STEPS if len(jumping) else 0):
-        y[jumping] = np.clip(y[jumping] + np.nan_to_num(maps.growth(jumping, y[jumping])), -_FAR, _FAR)
-    direction = np.sign(_without_noise(maps.growth(cells, y), y))
-    # From a start whose moments overflow, the map is as it was last seen.
-    last_seen = growth[len(_SCAN) - 1 - np.isfinite(growth[::-1]).argmax(axis=0), cells]
-    direction = np.where(np.isnan(direction) & (last_seen > _RUNAWAY), 1, direction)
-    # Growth too slow to see at the start has the sign that it has everywhere else.
-    direction = np.where(direction == 0, 1.0 * (growth > 0).any(axis=0) - (growth < 0).any(axis=0), direction)
-    points, onward = np.tile(_SCAN[:, None], maps.size), growth * direction
-
-    # Two close roots can hide between scanned points, at the bottom of a dip.
-    row, cell = np.nonzero(
-        (onward[1:-1] > 0) & (onward[1:-1] < np.minimum(onward[:-2], onward[2:]) * (1 - 1e-6))
-    )
-    if len(row):
-        dip = find_minimum(
-            lambda y, cell, sign: sign * maps.growth(cell, y),
-            (_SCAN[row], _SCAN[row + 1], _SCAN[row + 2]),
-            args=(cell, direction[cell]),
-        )
-        points[row + 1, cell], onward[row + 1, cell] = dip.x, _without_noise(dip.f_x, dip.x)
-
-    ahead = (points - y) * direction
-    travel = np.where((ahead > 0) & (onward < 0), ahead, np.inf).min(axis=0)
-    passed = np.where((ahead > 0) & (ahead < travel) & (onward > 0), ahead, 0).max(axis=0)
-    result = np.where(direction == 0, np.where(falls, y, start), direction * np.inf)
-    is_blind = ((ahead > 0) & (ahead < travel) & np.isnan(onward)).any(axis=0)
-    if len(which := np.flatnonzero(np.isfinite(travel))):
-        bracket = np.sort((y + direction * np.array([passed, travel]))[:, which], axis=0)
-        found = find_root(
-            lambda y, cell: maps.growth(cell, y), tuple(bracket), args=(which,), tolerances={"xatol": 1e-15}
-        )
-        result[which] = np.where(
-            found.success, found.x, np.where(found.f_bracket[0] * found.f_bracket[1] > 0, y[which], np.nan)
-        )
-    result[is_blind & ~((result == np.inf) & (last_seen > _RUNAWAY))] = np.nan
-    is_stuck = np.isneginf(start) & np.isneginf(maps.apply(cells, start, 0.0 * cells).log_q)
-    return np.where(is_stuck, -np.inf, result)
 
 
 def _correlation(maps: BlockMaps, cells: Indices, y: Floats) -> tuple[Floats, Floats]:
@@ -110,17 +56,27 @@ def _correlation(maps: BlockMaps, cells: Indices, y: Floats) -> tuple[Floats, Fl
 def _correlation_at_limit(
     maps: BlockMaps, cells: Indices, side: Floats, is_slow: Flags
 ) -> tuple[Floats, Floats]:
-    # Where q changes slowly, so does c, and at extreme scales rounding would hide that change.
-    scales = side * np.where(is_slow, np.array([[11], [14], [17]]), np.array([[66], [69], [72]]))
-    (first, _), (second, _), (third, slope) = (_correlation(maps, cells, y) for y in scales)
-    ratio = np.nan_to_num((third - second) / (second - first))
-    ratio = np.where((abs(third - second) > 1e-7) & (ratio > 0), ratio, 0)
-    distance = np.where(ratio < 0.8, third + (third - second) * ratio / (1 - ratio), np.nan)
-    distance = np.where(distance < 0.01 * third, 0, np.minimum(distance, 1))
+    # Where q changes slowly, so does c, and at extreme scales rounding would hide that change, unless the
+    # block is all residual and its branches can be amplified.
+    is_amplified = is_slow & (side > 0) & maps.is_residual
+    found = []
+    for scale in _SCALES:
+        y = side * np.where(is_slow & ~is_amplified, scale, scale + _FURTHER_OUT)
+        found.append(
+            _correlation(maps.amplified(cells[is_amplified], y[is_amplified], np.exp(-scale)), cells, y)
+        )
+    distances, slope = np.array([distance for distance, _ in found]), found[-1][1]
+    changes = np.diff(distances, axis=0)
+    ratio = np.nan_to_num(changes[1:] / changes[:-1])
+    is_noise = (ratio < 0) | (abs(changes[1:]) < np.where(ratio < 0.8, 1e-7, 1e-6))
+    ratio = np.where(is_noise, 0, ratio)
+    rough, distance = np.where(ratio < 0.8, distances[2:] + changes[1:] * ratio / (1 - ratio), np.nan)
+    is_zero = distance < 0.01 * distances[-1]
+    is_lost = ~(is_zero | (abs(distance - rough) < _AGREEMENT) | np.isnan(distances[-1]))
     # Towards 0 a slow stack turns linear quickly enough to keep a memory of its start.
-    return np.where(is_slow & (side < 0), np.nan, distance), np.where(
-        is_slow | (abs(slope - 1) < 1e-9), 1, slope
-    )
+    has_memory = is_slow & (side < 0)
+    distance = np.select([is_lost | has_memory, is_zero], [np.nan, 0], np.minimum(distance, 1))
+    return distance, np.select([is_lost & ~has_memory, is_slow | (abs(slope - 1) < 1e-9)], [np.nan, 1], slope)
 
 
 def _limit(log_value: Callable[[Floats], Floats], y: Floats, at: Floats) -> Floats:
@@ -134,8 +90,8 @@ def _limit(log_value: Callable[[Floats], Floats], y: Floats, at: Floats) -> Floa
 
 def _variance_and_gain(maps: BlockMaps, q0: Floats) -> tuple[Floats, Floats, Floats]:
     """log q*, the finite value that stands for it, and chi."""
-    cells, y = np.arange(maps.size), _settle(maps, np.log(q0))
-    at = np.where(np.isinf(y), np.sign(y) * _FAR, y)
+    cells, y = np.arange(maps.size), settle(maps, np.log(q0))
+    at = np.where(np.isinf(y), np.sign(y) * FAR, y)
     return (
         y,
         at,
@@ -145,8 +101,8 @@ def _variance_and_gain(maps: BlockMaps, q0: Floats) -> tuple[Floats, Floats, Flo
 
 def _solve(maps: BlockMaps, q0: Floats) -> Limit:
     cells, (y, at, chi) = np.arange(maps.size), _variance_and_gain(maps, q0)
-    is_finite, growth = np.isfinite(y), _without_noise(_limit(partial(maps.growth, cells), y, at), at)
-    slope = 1 + _DERIVATIVE[0] @ maps.growth(cells, at + 0.01 * _DERIVATIVE[1]) / 0.01
+    is_finite, growth = np.isfinite(y), without_noise(_limit(partial(maps.growth, cells), y, at), at)
+    slope = variance_slope(maps, at, is_finite)
     slope = np.where(abs(slope - np.round(slope)) < 1e-12 * (1 + abs(at)), np.round(slope), slope)
     q_growth = np.where(is_finite, 1, np.exp(growth))
     slope = np.where(is_finite, slope, np.nan_to_num(slope) * q_growth)
@@ -191,10 +147,9 @@ def solve_block_cells(make: BlockMaker, weight_var: Floats, bias_var: Floats, q0
                 fields[:, part][:, members] = _solve(maps, q0.flat[part][members])
     limit = Limit(*fields.reshape(len(fields), *q0.shape))
     is_finite = (limit.q > 0) & (limit.q < np.inf)
-    is_lost = np.isnan([limit.q, limit.chi, limit.q_growth]).any(axis=0) | is_finite & np.isnan(
-        limit.xi_q + limit.xi_c
-    )
-    report_lost(limit, is_lost, "q goes where the block's moments cannot be integrated. Use other variances.")
+    is_lost = np.isnan([limit.q, limit.chi, limit.q_growth, limit.xi_c]).any(axis=0)
+    reason = "q cycles, or goes where the block's maps cannot be computed. Follow the stack with propagate."
+    report_lost(limit, is_lost | is_finite & np.isnan(limit.xi_q), reason)
     return limit
 
 
