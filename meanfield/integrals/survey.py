@@ -1,5 +1,6 @@
 """Examining a function, to find its `Shape`."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError
 from meanfield.integrals import defects
 from meanfield.integrals.differences import slope_from_differences
-from meanfield.integrals.mesh import FAR, WITNESSES, Mesh, Mesher, Tail
+from meanfield.integrals.mesh import FAR, WITNESSES, Mesh, Mesher, Tail, panel_around
 from meanfield.integrals.origin import fit_origin
 from meanfield.integrals.shape import DIFFERENCE_NOISE, ROUNDING_NOISE, Shape, Slopes
 from meanfield.roots import Function, ladders
@@ -16,6 +17,7 @@ from meanfield.roots import Function, ladders
 _NOISE_LEVELS = (ROUNDING_NOISE, 1e-12)
 _DIFFERENCE_TOLERANCE = 1e-7
 _NEARBY = 64
+_ZOOMS = 2.0 ** -np.arange(5, 30, 5)
 _TINY = np.array([-1, 1]) * 2.0**-100
 # Relative noise beyond these is cancellation: in a value or a written slope, and in one from differences.
 _CANCELLING, _CANCELLING_DIFFERENCES = 1e-11, 1e-8
@@ -105,6 +107,25 @@ def _find_mesh(subject: Subject) -> tuple[Mesher, Mesh]:
     )
 
 
+def _with_faint_edges(mesher: Mesher, mesh: Mesh) -> Mesh:
+    """Where a function is flat at 0, a kink near there is lost beside its size further out."""
+
+    def magnified(zoom: float, t: Floats) -> Floats:
+        return mesher.function(zoom * np.clip(t, -2, 2))
+
+    for zoom in _ZOOMS:
+        closer = Mesher(partial(magnified, zoom), ROUNDING_NOISE)
+        if not closer.size(np.zeros(1)) < zoom / 8 * mesher.size(np.zeros(1)):
+            break
+        if (found := closer.mesh((), np.empty(0))).resolved_to < np.inf:  # its digits cancel
+            break
+        edges = zoom * found.edges[abs(found.edges) < 2]
+        below, above = panel_around(mesh.edges, edges)
+        is_new = np.minimum(edges - below, above - edges) > 1e-9 * abs(edges)
+        mesh = mesh._replace(edges=np.union1d(mesh.edges, edges[is_new]))
+    return mesh
+
+
 def survey(subject: Subject, mesh: Mesh | None = None) -> Shape:
     """Call this, and the functions it returns, with floating-point errors ignored."""
     mesher, mesh = (Mesher(subject.value, ROUNDING_NOISE), mesh) if mesh else _find_mesh(subject)
@@ -116,6 +137,8 @@ def survey(subject: Subject, mesh: Mesh | None = None) -> Shape:
     given, surrogate = subject.slope, None
     if given and subject.is_callable and not defects.is_derivative(given, mesher, mesh):
         given, surrogate = None, given
+    if not given:  # differences must not span any kink
+        mesh = _with_faint_edges(mesher, mesh)
     slope = (
         _along_tails(given, mesh.tails, is_slope=True) if given else slope_from_differences(value, mesh.edges)
     )

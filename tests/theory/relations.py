@@ -153,7 +153,7 @@ def fixed_points(trial):
             return ((q - bias_var) * trial.truth.cosine(np.nan_to_num(c), q, q) + bias_var) / q
 
         trial.hold("fixed correlation", c, following(c), trial.point_tolerance, q=q, bias_var=bias_var)
-        if n == chaotic[0]:
+        if n == chaotic[0] and not np.isnan(c):
             slope = abs(_derivative(following, c, 3e-4))
             trial.hold("xi_c", np.exp(-1 / point.xi_c[n]), slope, 1e-7, q=q, bias_var=bias_var)
     pickling(trial, point)

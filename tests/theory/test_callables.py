@@ -138,3 +138,21 @@ def test_a_changed_jax_callable_gives_new_values_on_every_kind_of_array():
     setting["leak"] = 0.5
     assert act(1.0) == approx(0.5 + np.tanh(1), rel=1e-14)
     assert shaped(np.ones(1)) == approx(np.asarray(shaped(jnp.ones(1))), rel=1e-4)
+
+
+@pytest.mark.parametrize("place", [0.0064, -2e-4])
+def test_a_faint_kink_where_the_function_is_flat(place):
+    def slope(x):
+        u = x - place
+        return 2 * x * u + x * x if u > 0 else 2 * x * mp.expm1(u) + x * x * mp.exp(u)
+
+    act = mf.activation(lambda x: x**2 * np.where(x > place, x - place, np.expm1(np.minimum(x - place, 0))))
+    spread = abs(place) / 2
+    expected = mp.quad(lambda z: (slope(spread * z) / spread**2) ** 2 * mp.npdf(z), [-12, -2, 0, 2, 12])
+    assert act.slope_moment(spread**2) / spread**4 == approx(float(expected), rel=1e-7)
+
+
+def test_a_slope_that_cancels_on_the_way_to_zero_is_not_zero():
+    act = mf.activation(lambda x: jnp.maximum(x - 0.14, 0) + jnp.tanh(36 * (x + 1.3)))
+    with pytest.raises(mf.NoAnswerError):
+        act.slope_moment(1e-5)
