@@ -5,7 +5,6 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from meanfield.activations.base import integrals
 from meanfield.advice import causes
 from meanfield.advice.findings import RISKS, Finding, grade, gravest_first, overall_risk, summary
 from meanfield.advice.remedies import Remedy, remedies
+from meanfield.checks import Floats
 from meanfield.errors import InputError, MeanfieldWarning, NoAnswerError
 from meanfield.layers import Attention, Dense, Dropout
 from meanfield.network import Network, check_network, distinct_layers
@@ -25,9 +25,10 @@ from meanfield.theory.fluctuations import finite_width
 from meanfield.theory.propagation import Propagation, propagate
 from meanfield.theory.spectra import spectrum
 
-_EXACT_STEP, _SAMPLED_STEP = 1e-6, 0.2  # in log q0; a sampled theory needs one that stands above its noise
+_EXACT_STEP, _SAMPLED_STEP = 1e-6, 0.02  # in log q0; a sampled theory needs one that stands above its noise
 _LEAST_STEP = 1e-11  # a smaller one drowns in rounding
-_LINEAR_CHANGE = 0.01  # in log q; past it a difference is no longer a derivative
+_LINEAR_CHANGE, _SAMPLED_CHANGE = 0.01, 0.05  # in log q; past it a difference is no longer a derivative
+_MOST_SECANTS, _AGREEMENT = 6, 0.05
 _RESOLVED_LOG = 1e6  # past this size the difference of two logs is rounding error
 
 MAX_FIX_DEPTH = 1000  # each fix that is tried costs a whole diagnosis
@@ -140,7 +141,7 @@ def _with_tried_fixes(diagnosis: Diagnosis, net: Network, q0: float, c0: float) 
 def _assess(net: Network, q0: float, c0: float) -> Diagnosis:
     notes: list[str] = []
     layers = _noting(notes, lambda: propagate(net, q0=q0, c0=c0))
-    (sensitivity, is_bound), spread = _sensitivity(net, q0, layers), _spectrum_spread(net, q0, notes)
+    (sensitivity, is_bound), spread = _sensitivity(net, q0, c0, layers), _spectrum_spread(net, q0, notes)
     between, first = layers.one_minus_c[[-1, 0]].tolist()
     has_dropout = any(isinstance(layer, Dropout) and layer.rate for layer in distinct_layers(net))
     within = float(_noting([], lambda: propagate(net, q0=q0, c0=1)).one_minus_c[-1]) if has_dropout else 0
@@ -240,22 +241,46 @@ def _propagation_findings(net: Network, layers: Propagation) -> Iterator[Finding
         yield causes.overflow(lost)
 
 
-def _sensitivity(net: Network, q0: float, layers: Propagation) -> tuple[float, bool]:
+def _shifts(net: Network, q0: float, c0: float, layers: Propagation, step: float) -> tuple[Floats, bool]:
+    """How far each layer's log q moves with a step in log q0, or 0 if unknown, and whether any is unknown."""
+    moved = _noting([], lambda: propagate(net, q0=q0 * math.exp(step), c0=c0))
+    is_resolved = (abs(layers.log_q) < _RESOLVED_LOG) & np.isfinite(moved.log_q)
+    shifts = np.subtract(moved.log_q, layers.log_q, out=np.zeros(len(is_resolved)), where=is_resolved)
+    return abs(shifts), not (is_resolved | np.isneginf(layers.log_q)).all()
+
+
+def _sensitivity(net: Network, q0: float, c0: float, layers: Propagation) -> tuple[float, bool]:
     """The largest d log q / d log q0 of any layer, and whether that is only a lower bound.
 
     In a plain stack it is a product of the variance map's slopes.
     """
-    is_sampled = bool(layers.sampling_error.any())
-    step = _SAMPLED_STEP if is_sampled else _EXACT_STEP
+    if layers.sampling_error.any():
+        return _sampled_sensitivity(net, q0, c0, layers)
+    step = _EXACT_STEP
     while True:
-        moved = _noting([], partial(propagate, net, q0=q0 * math.exp(step), c0=1))
-        is_resolved = (abs(layers.log_q) < _RESOLVED_LOG) & np.isfinite(moved.log_q)
-        change = float(abs(moved.log_q[is_resolved] - layers.log_q[is_resolved]).max())
-        if not (is_resolved | np.isneginf(layers.log_q)).all():
-            return change / step, True
-        if is_sampled or change < _LINEAR_CHANGE or step == _LEAST_STEP:
-            return change / step, not is_sampled and change >= _LINEAR_CHANGE
+        shifts, has_gaps = _shifts(net, q0, 1, layers, step)
+        change = float(shifts.max())
+        if has_gaps or change < _LINEAR_CHANGE or step == _LEAST_STEP:
+            return change / step, has_gaps or change >= _LINEAR_CHANGE
         step = max(step * _LINEAR_CHANGE / change / 100, _LEAST_STEP)
+
+
+def _sampled_sensitivity(net: Network, q0: float, c0: float, layers: Propagation) -> tuple[float, bool]:
+    """With the same `c0` the passes share their samples, so most of the noise cancels in a difference.
+
+    Some does not, as in attention, so a secant over a shorter step stands only if the one before agrees.
+    """
+    step, before, bound = _SAMPLED_STEP, math.nan, 0.0
+    for _ in range(_MOST_SECANTS):
+        shifts, has_gaps = _shifts(net, q0, c0, layers, step)
+        change = float(shifts.max())
+        is_confirmed = step == _SAMPLED_STEP or abs(change / step - before) < _AGREEMENT * before
+        if change < _SAMPLED_CHANGE and is_confirmed:
+            return change / step, has_gaps
+        before, bound = change / step, max(bound, float((shifts - 4 * layers.sampling_error).max()) / step)
+        if (step := step * min(_SAMPLED_CHANGE / change / 2, 1 / 3)) < _LEAST_STEP:
+            break
+    return bound, True
 
 
 def _spectrum_spread(net: Network, q0: float, notes: list[str]) -> float:

@@ -4,10 +4,12 @@ import dataclasses
 import math
 import pickle
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from pytest import approx
+from scipy.special import ndtr
 
 import meanfield as mf
 from meanfield.advice import diagnosis as module
@@ -267,6 +269,36 @@ def test_a_large_sensitivity_is_right_or_a_bound(depth):
     diagnosis = verdict(stack("x^2", mf.Dense(weight_var=1 / 3), depth=depth, width=10**6))
     assert found(diagnosis)["unstable_variance"].risk == "high"
     assert diagnosis.q_sensitivity == approx(2**depth if depth < 60 else math.nan, rel=0.01, nan_ok=True)
+
+
+@pytest.mark.slow
+def test_a_sampled_sensitivity_that_saturates_is_not_understated():
+    keep, q, slope = 0.99, 1.5336, 1.0
+    z, weights = np.polynomial.hermite_e.hermegauss(120)
+    for _ in range(36):  # q → w × keep × E[gelu(x)²], where x has variance q / keep²
+        x = z * math.sqrt(q) / keep
+        square = weights * (x * ndtr(x)) ** 2
+        q, slope = 2.2 * keep * square.sum() / weights.sum(), slope * (square @ (z**2 - 1)) / square.sum() / 2
+    net = stack(mf.Dropout(1 - keep), "gelu", mf.Dense(weight_var=2.2), depth=36, width=2048)
+    diagnosis = verdict(net, q0=1.5336)
+    assert diagnosis.q_sensitivity == approx(slope, rel=0.03)
+    assert found(diagnosis)["unstable_variance"].risk == "high"
+
+
+@pytest.mark.parametrize(
+    ("response", "error", "expected"),
+    [
+        (lambda step: math.tanh(500 * step), 1e-3, (approx(500, rel=0.01), False)),
+        (lambda step: 0.1, 0.05, (0, True)),  # all noise, which a shorter step must not magnify
+    ],
+)
+def test_a_sampled_secant_settles_or_is_a_bound(response, error, expected, monkeypatch):
+    def propagate(net, q0, c0):
+        return SimpleNamespace(log_q=np.array([math.log(q0), response(math.log(q0))]))
+
+    monkeypatch.setattr(module, "propagate", propagate)
+    layers = SimpleNamespace(log_q=np.zeros(2), sampling_error=np.full(2, error))
+    assert module._sensitivity(None, 1, 0, layers) == expected
 
 
 def test_a_gap_below_rounding_is_not_reported_as_a_number():
