@@ -15,6 +15,7 @@ from meanfield.checks import Floats
 from meanfield.errors import InputError, NoAnswerError
 from meanfield.integrals.closed_forms import Rectifier
 from meanfield.integrals.gaussian import Integrals
+from meanfield.integrals.mesh import narrowest_panels
 from meanfield.integrals.profile import LOG_Q_LIMIT
 from meanfield.integrals.shape import Shape
 from meanfield.layers import Block, Layer, Residual
@@ -25,6 +26,7 @@ from meanfield.theory.propagation.surrogates import has_surrogate
 
 _LONGEST_RUN = 8  # every prefix is examined, so the work grows as the square
 _MAX_EDGES = 400  # of an inner function whose crossings of the outer one's kinks are sought
+_MOST_FEATURES = 64
 _TOLERANCE = 1e-9  # the inner function's rounding enters the outer one as noise
 _EXACT_SLOPES = 1e-12  # a worse precision means that the slope comes from differences
 
@@ -48,29 +50,57 @@ def linear_factor(layer: Layer) -> float | None:
     return tables.slopes.right if tables.slopes.left == tables.slopes.right else None
 
 
-def _examined(name: str, value: Function, slope: Function, kinks: Floats, *parts: Shape) -> Activation:
+def _examined(
+    name: str, value: Function, slope: Function, kinks: Floats, landmarks: Floats, *parts: Shape
+) -> Activation:
     known_slope = slope if all(part.precision <= _EXACT_SLOPES for part in parts) else None
     tolerance = max(_TOLERANCE, *(part.tolerance for part in parts))
-    known_kinks = tuple(np.unique(kinks[np.isfinite(kinks)]).tolist())
-    return Activation(Definition(name, name, value, known_slope, None, None, known_kinks, tolerance))
+    known_kinks, marks = (tuple(np.unique(x[np.isfinite(x)]).tolist()) for x in (kinks, landmarks))
+    return Activation(
+        Definition(name, name, value, known_slope, None, None, known_kinks, tolerance, landmarks=marks)
+    )
+
+
+def _sharpest(places: Floats, widths: Floats, most: int) -> tuple[Floats, Floats]:
+    """Where there are too many features the function oscillates, and the survey sees the rest for itself."""
+    order = np.argsort(widths * (1 + abs(places)))[:most]  # NaN comes last
+    return places[order], widths[order]
+
+
+def _features(shape: Shape) -> tuple[Floats, Floats]:
+    """The places and widths of what a function's own survey found, and another's might step over."""
+    return _sharpest(*narrowest_panels(shape.edges), _MOST_FEATURES)
+
+
+def _carried_features(inner: Shape, outer: Shape, grid: Floats, turns: Floats) -> Floats:
+    """Where the inner function meets a feature of the outer one, or turns and so may just touch one."""
+    levels, widths = _features(outer)
+    places = level_crossings(inner.value, grid, turns, levels)
+    is_met = np.isfinite(places)
+    widths = np.broadcast_to(widths, places.shape)[is_met] / abs(inner.slope(places[is_met]))
+    met = _sharpest(places[is_met], widths, 2 * _MOST_FEATURES)[0]
+    return np.append(met, turns[np.argsort(abs(turns))[:_MOST_FEATURES]])
 
 
 @lru_cache(maxsize=128)
 def _after(first: Integrals, second: Integrals) -> Activation:
     inner, outer, kinks = first.shape, second.shape, first.shape.kinks
-    if len(outer.kinks):
-        if max(len(inner.edges), len(outer.kinks)) > _MAX_EDGES:
-            raise NoAnswerError("The composition has too many kinks to find.")
-        edges = np.union1d(inner.edges, mirrored(2.0 ** np.arange(-4, 61)))
-        grid = np.unique(np.linspace(edges[:-1], edges[1:], 17))
+    if len(outer.kinks) and max(len(inner.edges), len(outer.kinks)) > _MAX_EDGES:
+        raise NoAnswerError("The composition has too many kinks to find.")
+    nearest = inner.edges[np.argsort(abs(inner.edges))[:_MAX_EDGES]]
+    edges = np.union1d(nearest, mirrored(2.0 ** np.arange(-4, 61)))
+    grid = np.unique(np.linspace(edges[:-1], edges[1:], 17))
+    with np.errstate(all="ignore"):
         grid = grid[np.isfinite(inner.value(grid))]
         turns = turning_points(inner.value, grid, 1e3 * inner.precision)
         kinks = np.append(kinks, level_crossings(inner.value, grid, turns, outer.kinks))
+        landmarks = np.append(_features(inner)[0], _carried_features(inner, outer, grid, turns))
     return _examined(
         f"{outer.name} after {inner.name}",
         lambda x: outer.value(inner.value(x)),
         lambda x: outer.slope(inner.value(x)) * inner.slope(x),
         kinks,
+        landmarks,
         inner,
         outer,
     )
@@ -84,6 +114,7 @@ def _beside_skip(branch: Integrals, scale: float) -> Activation:
         lambda x: x + scale * shape.value(x),
         lambda x: 1 + scale * shape.slope(x),
         shape.kinks,
+        _features(shape)[0],
         shape,
     )
 
