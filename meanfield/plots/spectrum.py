@@ -114,14 +114,14 @@ def plot_spectrum(spectrum: "Spectrum", ax: Axes | None = None, samples: Any = N
         shift = spectrum.log_mean if spectrum.log_mean > -np.inf else 0.0
         atoms, ends = shift + law.atom_places, []
         if law.continuous_mass:
-            (low, high), tail = law.edges, law.quantile(_LEFT_OUT)
+            (low, high), tail = law.visible_edges, law.quantile(_LEFT_OUT)
             high = high if high < np.inf else law.quantile(1 - _LEFT_OUT / 100)
             ends = [shift + (low if tail - low < (high - tail) / 2 else tail), shift + high]
         ax = axes_or_new(ax)
         ends += [*atoms, *([] if logs is None else _sample_ends(logs))]
         window = _Window(ax, ends, shift + law.least_place())
         height = 0.0 if logs is None else _draw_samples(ax, window, logs, atoms)
-        low, high = window.low - shift, min(window.high - shift, law.edges[1])
+        low, high = window.low - shift, min(window.high - shift, law.visible_edges[1])
         # The points crowd at both ends, where the density turns fastest.
         places = low + (high - low) * np.sin(np.linspace(0, np.pi / 2, _CURVE_POINTS)) ** 2
         density, below = law.read(places)

@@ -68,7 +68,13 @@ def open_fraction(tables: Integrals, log_q: float) -> float:
     return float(masses[flats.square > 0].sum() if is_all_flat else 1 - masses[flats.square == 0].sum())
 
 
-def slope_cells(tables: Integrals, log_q: float, step: float) -> tuple[Cells, Floor]:
+class Table(NamedTuple):
+    cells: Cells
+    floor: Floor
+    log_mean: float  # of d, by which the others were divided
+
+
+def slope_cells(tables: Integrals, log_q: float, step: float) -> Table:
     """The law of d where it is not zero, scaled to mean 1. Cells span about `step` standard deviations."""
     flats, is_all_flat, *_ = slopes.survey(tables)
     is_open = flats.square > 0
@@ -88,7 +94,8 @@ def slope_cells(tables: Integrals, log_q: float, step: float) -> tuple[Cells, Fl
             f"The slopes of {tables.shape.name} at q = {np.exp(log_q):.4g} are too heavy-tailed or irregular "
             "to tabulate, so only the spectrum's mean and variance are known. Use simulate_spectrum."
         )
-    return cells, Floor(floor.log_value - log_mean, floor.mass / open_fraction(tables, log_q))
+    floor = Floor(floor.log_value - log_mean, floor.mass / open_fraction(tables, log_q))
+    return Table(cells, floor, float(log_mean))
 
 
 def _curved_cells(shape: Shape, flats: slopes.Flats, sigma: float, step: float) -> tuple[list[Cells], Floor]:

@@ -109,7 +109,8 @@ class Level:
         self._powers = Members([(n, *term) for n, p in numbered for term in p.powers.items()], count)
         self._gates = Members([(n, g.width, times) for n, p in numbered for g, times in p.gates], count)
         self._skips = Members([(n, b.width, times) for n, p in numbered for b, times in p.branches], count)
-        self._tables = Tables([cells[gate] for p in products for gate, _ in p.gates])
+        self._own_gates = [gate for p in products for gate, _ in p.gates]
+        self._tables = Tables([cells[gate] for gate in self._own_gates])
         ends = first + np.cumsum([0, count, len(self._gates.size), len(self._skips.size)])
         self.logits, self._gate_logs, self._identity_logits = map(slice, ends[:-1], ends[1:])
         branches = [branch for p in products for branch, _ in p.branches]
@@ -125,6 +126,11 @@ class Level:
             own = log_above[self._skips.owner] - np.logaddexp(0, inner.log_mean)
             parts += [np.log(inner.width) - own, inner.far_state(own + inner.log_mean)]
         return np.concatenate(parts)
+
+    def gate_columns(self) -> list[tuple[Gate, int]]:
+        """Each gate, with the column of its log y in a state. This level's own come first."""
+        own = [(gate, n) for n, gate in enumerate(self._own_gates, self._gate_logs.start)]
+        return own + (self._inner.gate_columns() if self._inner else [])
 
     def counts(self, state: Complexes) -> Counts:
         return Counts.of(state[:, self.logits], self.rank)

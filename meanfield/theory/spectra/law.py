@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from meanfield.checks import Floats
 from meanfield.errors import NoAnswerError
 from meanfield.theory.spectra import slopes
-from meanfield.theory.spectra.cells import NARROWEST, Floor
+from meanfield.theory.spectra.cells import NARROWEST, Floor, open_fraction
 from meanfield.theory.spectra.equations import Level
-from meanfield.theory.spectra.factors import Chain
-from meanfield.theory.spectra.products import nonzero_atoms, reduce, tabulate
+from meanfield.theory.spectra.factors import Chain, Gate
+from meanfield.theory.spectra.products import cells_of, is_one_gate, nonzero_atoms, reduce, tabulate
 from meanfield.theory.spectra.tracking import Solutions, Tracker, polish
 
 ATOM_RADIUS = 1e-12  # a place this close to an atom is on it
@@ -28,6 +28,8 @@ _VISIBLE_MASS = 1e-7
 _EDGE_PRECISION = 1e-8
 _EDGE_SECTIONS = 8
 _FLOOR_MARGIN = 5.0
+_FAINT_FLAT = 1e-4  # what a flat with less mass adds to the spectrum may be under the visible mass
+_FARTHEST_EDGE = 450.0  # the tables' transforms are cut off not far beyond
 
 # A reading stands once the slopes' tables at two of these cell sizes, taken in turn, agree on it.
 _COARSENESS = (1.6, 0.45, 0.2, 0.09)
@@ -46,7 +48,7 @@ class Reading(NamedTuple):
 
 class Law:
     def __init__(self, chain: Chain, relative_variance: float) -> None:
-        self._relative_variance = relative_variance
+        self._chain, self._relative_variance = chain, relative_variance
         self._other_roots: dict[float, Level | None] = {}
         self._other_trackers: dict[float, Tracker] = {}
         self._floors: list[Floor] = []
@@ -56,7 +58,10 @@ class Law:
             self.zero_mass, atoms = 0.0, [(0.0, 1.0)]
         else:
             self._product = reduce(chain)
-            self._cells, self._floors = tabulate(self._product)
+            self._tables = tabulate(self._product)
+            self._cells = cells_of(self._tables)
+            # No floor shows through a residual branch.
+            self._floors = [self._tables[gate].floor for gate, _ in self._product.gates]
             self.zero_mass = 1 - self._product.rank / chain.width
             atoms = nonzero_atoms(self._product, self._cells)
         self.atom_places, self.atom_masses = np.reshape(atoms, (-1, 2)).T
@@ -85,12 +90,7 @@ class Law:
         if not self.continuous_mass or not len(place):
             return Reading(np.zeros(len(place)), np.zeros(len(place)))
         bottom, top = self._tracker.bottom, self._tracker.top + 60
-        inside = np.clip(place, bottom, top)
-        for atom in self.atom_places:
-            inside = np.where(
-                abs(inside - atom) < _CLEARANCE, atom + np.copysign(_CLEARANCE, inside - atom), inside
-            )
-        distinct, index = np.unique(inside, return_inverse=True)
+        distinct, index = np.unique(self._off_atoms(np.clip(place, bottom, top)), return_inverse=True)
         size = max(1, _STATES_AT_ONCE // self._root.terms)
         read = (
             self._read_checked
@@ -110,6 +110,12 @@ class Law:
             is_hidden = (place > -np.inf) & (place < self.least_place(least / 2))
             value[is_hidden & (least > _AGREEMENT * value)] = np.nan
         return Reading(density, np.where(np.isneginf(place), 0, mass))
+
+    def _off_atoms(self, place: Floats) -> Floats:
+        for atom in self.atom_places:
+            clear = atom + np.copysign(_CLEARANCE, place - atom)
+            place = np.where(abs(place - atom) < _CLEARANCE, clear, place)
+        return place
 
     def _read(self, place: Floats, with_mass: bool) -> Floats:
         return self._evaluate(self._root, *self._tracker.solve(place), place, with_mass)
@@ -150,7 +156,9 @@ class Law:
         try:
             if coarseness not in self._other_roots:
                 self._other_roots[coarseness] = None
-                self._other_roots[coarseness] = Level([self._product], tabulate(self._product, coarseness)[0])
+                self._other_roots[coarseness] = Level(
+                    [self._product], cells_of(tabulate(self._product, coarseness))
+                )
             if (root := self._other_roots[coarseness]) is None:
                 return None
             found, is_solved = polish(root, near, place, angle)
@@ -195,13 +203,86 @@ class Law:
 
     @cached_property
     def edges(self) -> tuple[float, float]:
+        """The ends of the continuous part's support, however little mass reaches them."""
+        low, high = self.visible_edges
+        if not self.continuous_mass:
+            return low, high
+        is_open_below = self._is_dragged_down(lambda gate: slopes.curved_range(gate.tables)[0] == 0)
+        return (
+            -np.inf if is_open_below or low == -np.inf else self._beyond(low, -1),
+            high if high == np.inf else self._beyond(high, 1),
+        )
+
+    def _is_dragged_down(self, nears_zero: Callable[[Gate], bool]) -> bool:
+        """Slopes that come near zero drag the spectrum there, unless a narrower layer can avoid them."""
+        return any(gate.width == self._product.rank and nears_zero(gate) for gate, _ in self._product.gates)
+
+    def _slope_range(self, gate: Gate, side: int, *, is_on_stream: bool) -> Floats:
+        """The values of the gate's own z, as logs, at which an end of the spectrum has been reached."""
+        flats = slopes.survey(gate.tables).flats
+        is_counted = flats.square > 0
+        if is_on_stream:  # there a flat can make an atom, and the solver sees any but a faint one
+            is_counted &= (flats.masses(gate.log_q) < _FAINT_FLAT) & (not is_one_gate(self._product))
+        (least, most), logs = 2 * np.log(slopes.curved_range(gate.tables)), np.log(flats.square[is_counted])
+        ends = np.array([logs.min(initial=least), logs.max(initial=most)]) - self._tables[gate].log_mean
+        if side > 0 or is_on_stream:  # z then comes from that side too
+            ends[int(side < 0)] = -side * np.inf
+        if not (np.isinf(ends) | (abs(ends) < _FARTHEST_EDGE)).all():
+            raise NoAnswerError(
+                f"The spectrum's edges depend on the extreme slopes of {gate.tables.shape.name}, which lie "
+                "too far out to find. Use the cdf, or simulate_spectrum."
+            )
+        return ends
+
+    def _rarely_closed_width(self) -> float:
+        """Of the narrowest gate on the stream whose few zero slopes make no zero eigenvalue.
+
+        Its own z is 0 where `above` equals this.
+        """
+        widths = [np.inf]
+        for gate in set(self._chain.gates):
+            if not slopes.survey(gate.tables).flats.square.all():
+                share = open_fraction(gate.tables, gate.log_q)
+                if share > 1 - _FAINT_FLAT and gate.width * share > self._product.rank * (1 + 1e-11):
+                    widths.append(gate.width)
+        return min(widths)
+
+    def _beyond(self, visible: float, side: int) -> float:
+        """The true edge on one side, from the visible one.
+
+        Slopes too rare to tabulate leave the transforms as they are, but each makes an outlying eigenvalue,
+        at the z where its gate's own z equals its square (the subordination rule for a spike).
+        """
+        gates, on_stream = self._root.gate_columns(), len(self._product.gates)
+        ranges = [self._slope_range(g, side, is_on_stream=n < on_stream) for n, (g, _) in enumerate(gates)]
+        columns, ends = [column for _, column in gates], np.reshape(ranges, (-1, 2))
+        closing = self._rarely_closed_width() if side < 0 else np.inf
+
+        def is_reached(place: Floats) -> NDArray[np.bool_]:
+            place = self._off_atoms(place)
+            found, angle = self._tracker.solve(place)
+            log_y = found.state[:, columns]
+            is_met = (abs(log_y.imag) > np.pi / 2) & (log_y.real > ends[:, 0]) & (log_y.real < ends[:, 1])
+            is_closed = self._root.counts(found.state).above[:, 0].real > closing
+            density = self._evaluate(self._root, found, angle, place, with_mass=False)[0]
+            return is_met.any(axis=1) | is_closed | (density > 0)
+
+        if not is_reached(np.array([visible + 2 * side * _EDGE_PRECISION * max(1, abs(visible))]))[0]:
+            return visible
+        start = self._tracker.top if side > 0 else self._tracker.bottom
+        outside = start + side * abs(ends[np.isfinite(ends)]).max(initial=0)
+        if is_reached(np.array([outside]))[0]:
+            return side * np.inf
+        return _first_true(is_reached, outside, visible, _EDGE_PRECISION)
+
+    @cached_property
+    def visible_edges(self) -> tuple[float, float]:
+        """Where the tabulated slopes make the continuous part start and end, or infinite at an open end."""
         if not self.continuous_mass:
             return np.nan, np.nan
         bottom, top = self._tracker.bottom, self._tracker.top + 59
-        # A gate whose slopes come near zero drags the spectrum there, unless a narrower layer can avoid them.
-        is_open_below = self.read(np.array([bottom])).density[0] > 0 or any(
-            slopes.survey(gate.tables).nears_zero and gate.width == self._product.rank
-            for gate, _ in self._product.gates
+        is_open_below = self.read(np.array([bottom])).density[0] > 0 or self._is_dragged_down(
+            lambda gate: slopes.survey(gate.tables).nears_zero
         )
         is_open_above = any(slopes.survey(gate.tables).is_unbounded for gate in self._cells)
         return (

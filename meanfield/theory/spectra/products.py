@@ -12,7 +12,7 @@ import numpy as np
 
 from meanfield.errors import NoAnswerError
 from meanfield.theory.spectra import slopes
-from meanfield.theory.spectra.cells import Cells, Floor, open_fraction, slope_cells
+from meanfield.theory.spectra.cells import Cells, Table, open_fraction, slope_cells
 from meanfield.theory.spectra.factors import Chain, Gate
 
 Factor = TypeVar("Factor", Gate, "Product")
@@ -122,11 +122,8 @@ def _mean_branch(group: Sequence[Product]) -> Product:
     )
 
 
-def tabulate(product: Product, coarseness: float = 1) -> tuple[dict[Gate, Cells], list[Floor]]:
-    """Every gate's cells, and the floors of those outside residual branches, where none shows.
-
-    Few gates get fine cells, since their own laws show through in the spectrum.
-    """
+def tabulate(product: Product, coarseness: float = 1) -> dict[Gate, Table]:
+    """Few gates get fine cells, since their own laws show through in the spectrum."""
     gates = product.all_gates()
     if len(gates) > _MAX_GATES:
         raise NoAnswerError(
@@ -137,19 +134,34 @@ def tabulate(product: Product, coarseness: float = 1) -> tuple[dict[Gate, Cells]
     if len(gates) / step > _MAX_GATES / 0.25 and coarseness < 1:
         raise NoAnswerError("Finer tables would be too large.")
     cells = lru_cache(maxsize=None)(slope_cells)
-    found = {gate: cells(gate.tables, gate.log_q, step) for gate in gates}
-    floors = [found[gate][1] for gate, _ in product.gates]
-    return {gate: law for gate, (law, _) in found.items()}, floors
+    return {gate: cells(gate.tables, gate.log_q, step) for gate in gates}
+
+
+def cells_of(tables: dict[Gate, Table]) -> dict[Gate, Cells]:
+    return {gate: table.cells for gate, table in tables.items()}
+
+
+def _shared_units(product: Product) -> float:
+    """The dimension of the eigenspace that all factors but the gates share."""
+    if sum(product.powers.values()):  # a layer of independent weights has no repeated singular value
+        return 0.0
+    units = product.width + sum(size * power for size, power in product.powers.items())
+    # I + B leaves alone all but twice the rank of B.
+    return units - sum(count * 2 * branch.rank for branch, count in product.branches)
+
+
+def is_one_gate(product: Product) -> bool:
+    """Whether its law is just that of one gate's slopes."""
+    counts = [count for _, count in product.gates]
+    return counts == [1] and _shared_units(product) > product.gates[0][0].width - 1e-11 * product.width
 
 
 def nonzero_atoms(product: Product, cells: dict[Gate, Cells]) -> list[tuple[float, float]]:
     """Log of the location over the mean, and mass. An atom is what the factors' eigenspaces must share."""
-    if sum(product.powers.values()):  # a layer of independent weights has no repeated singular value
+    if (units := _shared_units(product)) <= 0:
         return []
-    units = product.width + sum(size * power for size, power in product.powers.items())
     place = sum(power * math.log(product.width / size) for size, power in product.powers.items())
-    for branch, count in product.branches:  # I + B leaves alone all but twice the rank of B
-        units -= count * 2 * branch.rank
+    for branch, count in product.branches:
         place -= count * np.logaddexp(0, branch.log_mean)
     least, found = 1e-11 * product.width, [(place, units)]
     for gate, count in product.gates:

@@ -111,7 +111,7 @@ class Spectrum(Result):
 
     @property
     def edges(self) -> tuple[float, float]:
-        """The low and high ends of the continuous part, or NaN if there is none."""
+        """The ends of the continuous part, however little mass reaches them, or NaN if there is none."""
         with np.errstate(over="ignore"):
             low, high = np.exp(self.log_edges).tolist()
         return low, high

@@ -11,6 +11,7 @@ from meanfield.checks import Floats
 from meanfield.errors import NoAnswerError
 from meanfield.integrals.closed_forms import Rectifier
 from meanfield.integrals.gaussian import Integrals
+from meanfield.integrals.mesh import panel_around
 from meanfield.integrals.periodic import Periodic
 from meanfield.integrals.shape import Shape
 from meanfield.quadrature import Indices, Panels, mirrored, normal_density, refine
@@ -23,6 +24,7 @@ _WORST_ERROR = 1e-5
 _LEVEL = 1e-6  # a relative variance below this has lost digits to the subtraction of the mean
 _PROBES = mirrored(np.geomspace(1e-12, 1e12, 193))
 _NEAR = np.linspace(-8, 8, 1000)
+_SETTLED = 1e-4  # the most that an extreme slope may move over the last two decades searched
 
 
 class Flats(NamedTuple):
@@ -49,9 +51,11 @@ def survey(tables: Integrals) -> Survey:
     shape, flats, curved, is_unbounded = tables.shape, [], [], False
     usual = abs(shape.slope(_NEAR)).max()
     turns = turning_points(shape.slope, _NEAR, 1e3 * shape.precision)  # where it may just touch zero
+    # The mesh knows of bends that fall between the probes.
+    known = np.union1d(turns, shape.edges[:-1] + 0.4 * np.diff(shape.edges))
     for low, high in itertools.pairwise([-np.inf, *np.unique(shape.kinks), np.inf]):
         centres = np.array([end for end in (0, low, high) if np.isfinite(end)])
-        x = np.concatenate([(_PROBES[:, None] + centres).ravel(), turns])
+        x = np.append(_PROBES[:, None] + centres, known[slice(*np.searchsorted(known, [low, high]))])
         x = x[(x > low + 1e-10 * abs(x)) & (x < high - 1e-10 * abs(x))]
         slopes = shape.slope(x)
         if len(x) and np.ptp(slopes) <= 1e3 * shape.precision * abs(slopes).max() < np.inf:
@@ -66,6 +70,37 @@ def survey(tables: Integrals) -> Survey:
         nears_zero=any(np.nanmin(part) < 1e-8 * usual and np.nanmax(part) > -1e-8 * usual for part in curved),
         is_unbounded=is_unbounded,
     )
+
+
+@lru_cache(maxsize=128)
+def curved_range(tables: Integrals) -> tuple[float, float]:
+    """The infimum and supremum of |φ′| off the flats, on the whole line. NaN for one that never settles."""
+    shape, (flats, is_all_flat, _, is_unbounded) = tables.shape, survey(tables)
+    if is_all_flat:
+        return np.inf, 0.0
+    # Beyond the mesh of a function that oscillates, a probe's phase is rounding error.
+    is_periodic, centres = isinstance(tables, Periodic), np.union1d(shape.kinks, [0])
+    far = shape.edges[-1] if is_periodic else min(shape.resolved_to, _PROBES[-1])
+    beside = centres[:, None] + np.maximum(abs(centres), 1)[:, None] * mirrored(np.geomspace(1e-12, 0.01, 11))
+    x = np.append(np.linspace(shape.edges[:-1], shape.edges[1:], 16, endpoint=False), _PROBES)
+    x = np.union1d(x[abs(x) <= far], beside)
+    x = np.union1d(x, turning_points(shape.slope, x, 1e3 * shape.precision))
+    below, above = panel_around(centres, x)
+    gap = np.minimum(x - below, above - x) / np.maximum(abs(x), 1)
+    slopes = shape.slope(x)
+    is_kept = (np.searchsorted(flats.low, x) == np.searchsorted(flats.high, x)) & ~np.isnan(slopes)
+    is_kept &= gap > 0.9e-12
+    x, gap, slopes = x[is_kept], gap[is_kept], slopes[is_kept]
+    # An extreme may be only a limit, far out or at a cusp. So take it at three distances from those.
+    windows = [(is_periodic | (abs(x) <= far / n)) & (gap > 0.9e-12 * n) for n in (1e4, 100, 1)]
+    sizes, usual = abs(slopes), abs(shape.slope(_NEAR)).max()
+    least = np.array([sizes[each].min(initial=np.inf) for each in windows])
+    most = np.array([sizes[each].max(initial=0) for each in windows])
+    crosses = (np.diff(np.sign(slopes)) != 0) & (np.diff(np.searchsorted(shape.kinks, x)) == 0)
+    is_power_law = least[2] < 0.9 * least[1] and abs(least[0] * least[2] / least[1] ** 2 - 1) < _SETTLED
+    nears_zero = crosses.any() or is_power_law or least[2] <= 1e3 * shape.precision * usual
+    low, high = (float(a[2]) if abs(a[2] - a[1]) <= _SETTLED * a[2] else np.nan for a in (least, most))
+    return 0.0 if nears_zero else low, np.inf if is_unbounded else high
 
 
 def working_log_q(tables: Integrals, log_q: float) -> float:
