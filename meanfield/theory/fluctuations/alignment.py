@@ -10,9 +10,11 @@ only the difference between the two is taken from here.
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.special import digamma
 
 from meanfield.checks import Floats
 from meanfield.theory.fluctuations.chain import Law, Rule
+from meanfield.theory.fluctuations.stages import Stage
 from meanfield.theory.fluctuations.steps import Values
 
 _MOST_PATHS = 8192
@@ -34,13 +36,13 @@ class _Places:
 
 
 def alignment_effect(
-    rules: Sequence[Rule], widths: Sequence[int], laws: Sequence[Law]
+    rules: Sequence[Rule], widths: Sequence[int], laws: Sequence[Law], entry: Stage | None
 ) -> tuple[Floats, Floats]:
     """The change in the mean and variance of the log gain from each point of the chain, as two rows, and
-    the standard errors of those."""
+    the standard errors of those. `entry` is a first layer that widens a neck, and is drawn exactly."""
     count = min(_MOST_PATHS, _MOST_STORED // len(laws))
     random = np.random.default_rng(0)
-    positions, scores = _sample_paths(rules, laws, count, random)
+    positions, scores = _sample_paths(rules, laws, count, random, entry)
 
     (effect, stderr), log_gains = np.zeros((2, 2, len(laws))), np.zeros((2, count))
     cosine = None
@@ -55,8 +57,11 @@ def alignment_effect(
         redrawn = normals[3] / np.sqrt(normals[3] ** 2 + max(widths[position + 1] - 3, 0))
         cosines = np.array([redrawn if cosine is None else cosine, redrawn])
         turn = type(step.turn)(*map(at, step.turn))
-        radial, gain = turn.pull(cosines, stretch, np.exp(log_noise), normals)
-        gain = np.maximum(gain, _SMALLEST_GAIN)
+        if entry and position == 0:
+            radial, gain = turn.pull(cosines, stretch, _noise_across(entry, count, random), normals)
+        else:
+            radial, gain = turn.pull(cosines, stretch, np.exp(log_noise), normals)
+            gain = np.maximum(gain, _SMALLEST_GAIN)
         cosine = (radial[0] / np.sqrt(gain[0])).clip(-1, 1)
 
         log_gains += np.log(gain) + at(step.log_mean_gain)
@@ -69,14 +74,28 @@ def alignment_effect(
     return effect, stderr
 
 
+def _noise_across(entry: Stage, count: int, random: np.random.Generator) -> Floats:
+    """The factor, of mean 1, on the part of the cotangent that lies across the input."""
+    if (across := entry.width - 1) == 0:
+        return np.ones(count)
+    if getattr(entry.layer, "weights", "") == "orthogonal":
+        total = entry.out_width - 1
+        return random.beta(across / 2, (total - across) / 2, count) * total / across
+    return random.chisquare(across, count) / across
+
+
 def _sample_paths(
-    rules: Sequence[Rule], laws: Sequence[Law], count: int, random: np.random.Generator
+    rules: Sequence[Rule], laws: Sequence[Law], count: int, random: np.random.Generator, entry: Stage | None
 ) -> tuple[Floats, Floats]:
     """For each layer and path, the position of its input on the grid, and the standard score of its noise."""
     positions = np.empty((len(rules), count), np.float32)
     scores = random.standard_normal((len(rules), count), np.float32)
     first = laws[0]
-    log_q = first.mean(first.nodes) + np.sqrt(first.variance(first.nodes)) * random.standard_normal(count)
+    if entry:
+        noise_at_input = np.log(random.chisquare(entry.width, count) / 2) - digamma(entry.width / 2)
+    else:
+        noise_at_input = np.sqrt(first.variance(first.nodes)) * random.standard_normal(count)
+    log_q = first.mean(first.nodes) + noise_at_input
     for position, (rule, law) in enumerate(zip(rules, laws, strict=False)):
         step, last = rule(law.nodes), len(law.nodes) - 1
         positions[position] = ((log_q - law.nodes[0]) * (last / np.ptp(law.nodes))).clip(0, last)

@@ -12,7 +12,8 @@ from meanfield.theory.fluctuations.steps import LogNoise, Step, Values
 Rule = Callable[[Floats], Step]
 
 NEGLIGIBLE = 1e-10  # the probability that may be moved in from each tail, at each layer
-_SPACING = 0.3  # in log q: an activation's moments change little over this
+SPACING = 0.3  # in log q: an activation's moments change little over this
+FINE_SPACING = 0.1  # behind a neck, where the spread is large and the other errors are small
 _FEWEST_NODES, _MOST_NODES = 48, 600
 _STENCIL = np.arange(4)[:, None, None]
 # From the powers of a position among four nodes to the weights of the cubic through them.
@@ -36,15 +37,21 @@ class Law(NamedTuple):
         return top + np.log(max(self.mean(np.exp(logs - top)), np.exp(self.mean(logs) - top), 1e-300))
 
 
-def spread_out(law: Law, log_mean_q: Floats, noise: LogNoise) -> Law:
+def spread_out(
+    law: Law, log_mean_q: Floats, noise: LogNoise, whole: tuple[Floats, Floats] | None, spacing: float
+) -> Law:
     """The law of the next log q, given the log of its mean at each node, and the noise around that."""
-    points, _, chances = _outcomes(log_mean_q, noise)
-    masses = chances * law.weights
+    points, _, chances = _outcomes(log_mean_q, noise, whole)
+    return on_grid(points, chances * law.weights, spacing)
+
+
+def on_grid(points: Floats, masses: Floats, spacing: float) -> Law:
+    """With the same first three moments."""
     order = np.argsort(points, axis=None)
     ranked, below = points.ravel()[order], np.cumsum(abs(masses).ravel()[order])
     low, high = ranked[np.searchsorted(below, [NEGLIGIBLE, below[-1] - NEGLIGIBLE])]
     high = max(high, low + 1e-9 * (1 + abs(low)))
-    count = int(min(max((high - low) / _SPACING, _FEWEST_NODES), _MOST_NODES))
+    count = int(min(max((high - low) / spacing, _FEWEST_NODES), _MOST_NODES))
     nodes = low + (high - low) / (count - 1) * np.arange(count)
     index, shares = _interpolation(nodes, points)
     weights = np.bincount(index.ravel(), (shares * masses).ravel(), count)
@@ -62,7 +69,7 @@ def sum_gains(rules: Sequence[Rule], laws: Sequence[Law]) -> tuple[Floats, Float
     for position in reversed(range(len(rules))):
         law = laws[position]
         step = rules[position](law.nodes)
-        points, scores, chances = _outcomes(step.log_mean_q, step.q_noise)
+        points, scores, chances = _outcomes(step.log_mean_q, step.q_noise, step.q_law)
         index, shares = _interpolation(laws[position + 1].nodes, points)
         outcomes = (ahead[:, index] * shares).sum(axis=1)
         mean, var = (outcomes * chances).sum(axis=1)
@@ -78,12 +85,18 @@ def sum_gains(rules: Sequence[Rule], laws: Sequence[Law]) -> tuple[Floats, Float
     return gains, own
 
 
-def _outcomes(log_mean_q: Floats, noise: LogNoise) -> tuple[Floats, Floats, Floats]:
-    """Three next values of log q for each node, their standard scores and their chances.
+def _outcomes(
+    log_mean_q: Floats, noise: LogNoise, whole: tuple[Floats, Floats] | None
+) -> tuple[Floats, Floats, Floats]:
+    """The next values of log q for each node, their standard scores and their chances.
 
-    They have the noise's mean, variance and skewness, and the kurtosis of a log-gamma law with that skewness.
+    Without the noise's whole law there are three. They have its mean, variance and skewness, and the
+    kurtosis of a log-gamma law with that skewness.
     """
     std = np.sqrt(noise.var)
+    if whole is not None:
+        logs, chances = whole[0][:, None], whole[1][:, None]
+        return log_mean_q + logs, (logs - noise.mean) / np.maximum(std, 1e-100), chances
     skew = np.atleast_1d(noise.third / np.maximum(std**3, 1e-100))
     half = np.sqrt(3 + 0.75 * skew**2)
     low, high = skew / 2 - half, skew / 2 + half

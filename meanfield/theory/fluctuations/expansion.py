@@ -12,12 +12,27 @@ from meanfield.integrals.closed_forms import Rectifier
 from meanfield.layers import Dense
 from meanfield.quadrature import Indices
 from meanfield.theory.fluctuations.alignment import alignment_effect
-from meanfield.theory.fluctuations.chain import NEGLIGIBLE, Law, Rule, spread_out, sum_gains
+from meanfield.theory.fluctuations.chain import (
+    FINE_SPACING,
+    NEGLIGIBLE,
+    SPACING,
+    Law,
+    Rule,
+    spread_out,
+    sum_gains,
+)
 from meanfield.theory.fluctuations.moments import moment_curves
+from meanfield.theory.fluctuations.necks import find_entry, find_necks, whole_laws
 from meanfield.theory.fluctuations.rectifiers import rectifier_noise
 from meanfield.theory.fluctuations.stages import STANDARD_ERRORS, Estimate, Fields, Stage
 from meanfield.theory.fluctuations.steps import Step, activation_step, chi_square_noise, dense_step
-from meanfield.theory.fluctuations.truncation import Omitted, first_layer, omitted
+from meanfield.theory.fluctuations.truncation import (
+    Omitted,
+    behind_necks,
+    first_layer,
+    omitted,
+    sums_few_weights,
+)
 
 _MOST_KEPT = 2000  # steps held for the backward passes; later ones are recomputed, to bound the memory
 _GRID_ERROR = 1e-5  # relative, from the tails that the grid drops
@@ -36,6 +51,10 @@ def stage_step(stage: Stage, log_q: Floats) -> Step:
     return step
 
 
+def _step_with_law(stage: Stage, q_law: Law | None, log_q: Floats) -> Step:
+    return stage_step(stage, log_q)._replace(q_law=q_law)
+
+
 def _kept(step: Step, log_q: Floats) -> Step:
     return step
 
@@ -50,15 +69,21 @@ def expand(stages: Sequence[Stage], width: int, q0: float, ends: Indices) -> Est
 
 def _expand(stages: Sequence[Stage], width: int, q0: float) -> Estimate:
     variances = Law(np.log([q0]), np.ones(1))  # of the Gaussian that the current units are drawn from
-    laws, terms = [spread_out(variances, variances.nodes, chi_square_noise(width))], [first_layer(width)]
+    is_neck = find_necks(stages, width)
+    wholes, spacing = whole_laws(stages, width, is_neck), FINE_SPACING if is_neck[0] else SPACING
+    is_whole = [whole is not None for whole in wholes]
+    laws = [spread_out(variances, variances.nodes, chi_square_noise(width), wholes[0], spacing)]
+    terms = [first_layer(width)]
     log_means, hazards, top_shares, spreads = [variances.nodes[0]], [0.0], [0.0], []
     rules: list[Rule] = []
     linear_stages, follows_activation = 0, False  # how many stages from the start are linear in q
     for number, stage in enumerate(stages):
         law, hazard, is_linear, top_share = laws[-1], 0.0, True, 0.0
-        step = stage_step(stage, law.nodes)
-        rules.append(partial(_kept, step) if number < _MOST_KEPT else partial(stage_step, stage))
-        terms.append(omitted(stage, law, step, terms[-1], follows_activation))
+        whole, spacing = wholes[number + 1], FINE_SPACING if is_neck[number + 1] else spacing
+        rule = partial(_step_with_law, stage, whole)
+        step = rule(law.nodes)
+        rules.append(partial(_kept, step) if number < _MOST_KEPT else rule)
+        terms.append(omitted(stage, law, step, terms[-1], follows_activation, is_whole[number]))
         if follows_activation := isinstance(stage.layer, Activation):
             curves = moment_curves(stage.layer)
             hazard = variances.mean(curves(variances.nodes).closed.clip(0, 1) ** stage.width)
@@ -73,20 +98,24 @@ def _expand(stages: Sequence[Stage], width: int, q0: float) -> Estimate:
         spreads.append(law.variance(step.log_mean_q))
         top_shares.append(top_share)
         hazards.append(min(max(hazard, 0), 1))
-        laws.append(spread_out(law, step.log_mean_q, step.q_noise))
+        laws.append(spread_out(law, step.log_mean_q, step.q_noise, whole, spacing))
 
     widths, is_linear = [width, *(stage.out_width for stage in stages)], linear_stages == len(stages)
     gains, own_var = sum_gains(rules, laws)
+    entry = find_entry(stages, is_neck)
     # A rectifier's gates are independent of the weights in law, which makes this effect exactly zero.
-    effect, noise = np.zeros((2, *gains.shape)) if is_linear else alignment_effect(rules, widths, laws)
+    effect, noise = np.zeros((2, *gains.shape)) if is_linear else alignment_effect(rules, widths, laws, entry)
     log_q_mean, log_q_var = np.array([(law.mean(law.nodes), law.variance(law.nodes)) for law in laws]).T
     death = 0 - np.expm1(np.cumsum(np.log1p(np.negative(hazards))))
     gain_mean, gain_var = gains + effect
     value = Fields(np.array(log_means), log_q_mean, log_q_var, gain_mean, np.maximum(gain_var, 0), death)
 
-    mean_error, var_error = _forward_errors(terms, np.sqrt(np.array(spreads) / log_q_var[:-1]))
+    slopes = np.sqrt(np.array(spreads) / log_q_var[:-1])
+    if any(is_neck):
+        terms = behind_necks(terms, stages, laws, slopes, is_neck, is_whole, entry, is_linear)
+    mean_error, var_error = _forward_errors(terms, slopes)
     gain_errors = _backward_errors(terms, mean_error) + STANDARD_ERRORS * noise
-    gain_errors += abs(effect) * _TURN_ERROR / min(widths)
+    gain_errors += abs(effect) * _TURN_ERROR / min(widths[1:] if entry else widths)
     if not is_linear:  # what the gain's variance takes from that of q is only as good as that
         gain_errors[1] += abs(gains[1] - own_var) * np.max(var_error / log_q_var)
         # The chain also keeps the networks that die, which is right only if q has no say in that.
@@ -94,6 +123,8 @@ def _expand(stages: Sequence[Stage], width: int, q0: float) -> Estimate:
         mean_error += lost * np.sqrt(log_q_var)
         var_error += _DEATH_ERROR * lost * log_q_var
         gain_errors += lost * np.array([np.sqrt(abs(gains[1])), _DEATH_ERROR * abs(gains[1])])
+    if sums_few_weights(stages, is_neck):  # it is not even known which networks survive
+        mean_error[:] = var_error[:] = gain_errors[:] = np.inf
     is_exact = np.arange(len(laws)) <= linear_stages
     # Weights of ±1 can cancel to exactly 0, which closes a gate too.
     may_cancel = np.logical_or.accumulate(

@@ -11,6 +11,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import digamma, gammaln, softmax, zeta
 
+from meanfield.checks import Floats
 from meanfield.integrals.shape import Slopes
 from meanfield.theory.fluctuations.steps import LogNoise
 
@@ -21,7 +22,13 @@ _BINOMIAL_REACH, _BINOMIAL_STEP = 12, 0.4  # in standard deviations
 
 @lru_cache(maxsize=256)
 def rectifier_noise(slopes: Slopes, width: int) -> LogNoise:
-    """Over the layers that do not die."""
+    logs, chances = rectifier_factors(slopes, width)
+    mean = float(np.average(logs, weights=chances))
+    return LogNoise(mean, *(np.average((logs - mean) ** power, weights=chances) for power in (2, 3)))
+
+
+def rectifier_factors(slopes: Slopes, width: int) -> tuple[Floats, Floats]:
+    """The logs of the factor and their chances, over the layers that do not die."""
     spread = np.sqrt(width) / 2
     first = max(int(width / 2 - _BINOMIAL_REACH * spread), 0)
     positive = np.arange(first, width - first + 1, max(int(_BINOMIAL_STEP * spread), 1))[:, None]
@@ -34,6 +41,4 @@ def rectifier_noise(slopes: Slopes, width: int) -> LogNoise:
     logs = np.where(positive == 0, left, np.where(positive == width, right, logs))
     chances = softmax(-gammaln(positive + 1) - gammaln(width - positive + 1))
     chances = chances * softmax(a * logit - (a + b) * log_total, axis=1)
-    logs, chances = logs[np.isfinite(logs)], chances[np.isfinite(logs)]
-    mean = np.average(logs, weights=chances)
-    return LogNoise(mean, *(np.average((logs - mean) ** power, weights=chances) for power in (2, 3)))
+    return logs[np.isfinite(logs)], chances[np.isfinite(logs)]

@@ -73,6 +73,7 @@ class Step(NamedTuple):
     gain_noise: LogNoise
     correlation: Values  # between the two noises
     turn: GateTurn | DenseTurn
+    q_law: tuple[Floats, Floats] | None = None  # the values of `q_noise` and their weights, at a neck
 
 
 def chi_square_noise(freedom: Values) -> LogNoise:
