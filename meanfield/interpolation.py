@@ -149,9 +149,10 @@ class Curve:
     def _law(self, end: float, step: float) -> Law:
         """`step` points into the table."""
         points = end + step * np.arange(3)
-        if self.is_zero or not step or len(set(np.copysign(1, self._inside(points)))) > 1:
+        logs, signs = self._inside_log(points), set(np.copysign(1, self._inside(points)))
+        if self.is_zero or not step or len(signs) > 1 or not np.isfinite(logs).all():
             return Law(end, error=0 if self.is_zero else np.inf)
-        logs, error = self._inside_log(points), float(self._inside_error(points[:1])[0])
+        error = float(self._inside_error(points[:1])[0])
         outer, inner = np.diff(logs) / step
         if step > 0 and outer > max(inner, 0) + 0.5:
             offsets = step * np.array([0, 0.2, 0.4, 0.6])

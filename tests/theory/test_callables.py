@@ -156,3 +156,15 @@ def test_a_slope_that_cancels_on_the_way_to_zero_is_not_zero():
     act = mf.activation(lambda x: jnp.maximum(x - 0.14, 0) + jnp.tanh(36 * (x + 1.3)))
     with pytest.raises(mf.NoAnswerError):
         act.slope_moment(1e-5)
+
+
+def test_a_table_that_starts_with_exact_zeros():
+    formula = "clip(0.68*x, -1, 1) / 4 + 0.17*exp(-(690*(x + 0.041))^2)"
+    found, expected = (
+        mf.fixed_point(act, weight_var=50, bias_var=0.1).q
+        for act in (
+            lambda x: np.clip(0.68 * x, -1, 1) / 4 + 0.17 * np.exp(-((690 * (x + 0.041)) ** 2)),
+            formula,
+        )
+    )
+    assert found == approx(expected, rel=1e-7)
