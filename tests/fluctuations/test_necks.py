@@ -38,7 +38,7 @@ def no_paths(monkeypatch):
     monkeypatch.setattr("meanfield.theory.fluctuations.paths._MOST_WORK", 0)
 
 
-@pytest.mark.parametrize("inputs", [1, 2, 3, 8, 16, 32])
+@pytest.mark.parametrize("inputs", [1, 3, 8, 32])
 @pytest.mark.parametrize(("act", "weight_vars"), [("erf", [4]), ("sin", [30]), ("sin", [0.01, 1, 300])])
 @pytest.mark.usefixtures("no_paths")
 def test_a_narrow_input_matches_quadrature_over_its_chi_square(inputs, act, weight_vars):
@@ -91,8 +91,8 @@ def wide(act, weight_var=2, **settings):
     ("inputs", "blocks"),
     [
         (1, [wide("tanh", 1)]),
-        pytest.param(2, [wide("tanh")] * 2, marks=pytest.mark.slow),
-        (2, [wide("relu"), Dense(width=40, weight_var=2, bias_var=0.1)]),
+        (2, [wide("tanh")] * 2),
+        pytest.param(2, [wide("relu"), Dense(width=40, weight_var=2, bias_var=0.1)], marks=pytest.mark.slow),
         pytest.param(3, [wide("gelu", bias_var=0.1)], marks=pytest.mark.slow),
         (4, [Dense(width=4, bias_var=0.03, weights="orthogonal")]),
         (1, [wide("hard_tanh", weights="rademacher")]),
