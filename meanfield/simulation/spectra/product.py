@@ -62,8 +62,9 @@ def refactor(state: Product, unit_gains: Array, can_be_singular: Array | bool) -
     was_alive = state.log_scales != -jnp.inf
     has_cancelled = growth < CANCELLED * due
     is_alive = was_alive & (growth != 0) & ~(has_cancelled & can_be_singular)
-    # In a random frame, a true loss of rank takes the last directions.
-    is_doubtful = (is_alive & has_cancelled) | (~is_alive & (jnp.cumsum(is_alive) < is_alive.sum()))
+    # Rounding can leave an exact zero too. In a random frame, a true loss of rank takes the last directions.
+    is_doubtful = was_alive & has_cancelled & jnp.logical_not(can_be_singular)
+    is_doubtful |= ~is_alive & (jnp.cumsum(is_alive) < is_alive.sum())
     state = distrust(state, jnp.where(is_doubtful.any(), is_doubtful.argmax(), count))
 
     is_coupled = jnp.triu(is_alive[:, None] & was_alive)
