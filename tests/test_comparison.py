@@ -398,3 +398,12 @@ def test_a_heavy_tailed_activation_raises_no_false_alarm():
 def test_a_few_ordinary_draws_have_a_mean():
     result = mf.compare(mf.mlp("relu", depth=10, width=128, weight_var=2), draws=4, seed=4)
     assert result.matches["q"].mean == approx(result.samples.q.mean(axis=0), rel=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::meanfield.MeanfieldWarning")
+def test_gradients_that_all_die_by_chance_refute_nothing():
+    net = mf.Network([("relu(x - 0.5)", mf.Dropout(0.5), mf.Dense(weight_var=0.4))] * 4, width=4)
+    result = mf.compare(net, draws=32)
+    assert not result.samples.grad_gain[:, 0].any()
+    assert result.verdict == "inconclusive"

@@ -59,12 +59,13 @@ class Evidence(NamedTuple):
     is_sign: Flags  # the cosine of two scalars is ±1, of which the theory says nothing
     unresolved: Flags
     log_floor: float
+    is_forward: bool = True  # so that layer 0 is given, and not left to chance
 
     def mismatch(self, theory: Floats) -> Floats:
         """NaN where there is nothing to judge."""
         with np.errstate(invalid="ignore"):
             gap = np.where(self.is_zero & np.isneginf(theory), 0, self.reading.level - theory)
-        if self.is_zero[0] and theory[0] > self.log_floor + _NEAR_FLOOR:  # no chance makes the inputs equal
+        if self.is_forward and self.is_zero[0] and theory[0] > self.log_floor + _NEAR_FLOOR:
             gap[0] = -np.inf
         # No finite network can confirm or refute an infinite mean.
         return np.where(np.isposinf(theory) | self.is_sign, np.nan, gap)
@@ -116,7 +117,8 @@ def gather(
     reading = reading._replace(level=np.where(is_read, reading.level, np.nan))
     allowance = np.where(is_zero, 0, np.where(is_read, reading.allowance(theory_error), np.nan))
     units = np.array(net.widths) * (net.tokens or 1 if name == "one_minus_c" else 1)
-    return Evidence(reading, allowance, is_zero, is_absent, is_cosine & (units == 1), unresolved, log_floor)
+    is_sign, is_forward = is_cosine & (units == 1), name != "grad_gain"
+    return Evidence(reading, allowance, is_zero, is_absent, is_sign, unresolved, log_floor, is_forward)
 
 
 def match(theory: Floats, summary: dict[str, Floats], evidence: Evidence, band: Band | None) -> Match:
